@@ -1,0 +1,6 @@
+"""Straight, near-optimal flows between two distributions."""
+
+import lazy_loader
+
+# The public names are listed in __init__.pyi. Each is imported on first use, to keep start-up fast.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""Optimal transport between point clouds, with no network involved."""

@@ -1,0 +1,230 @@
+"""Matchers decide who goes with whom in one block, and `pair` applies their decision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rectified.conditions import as_conditions
+from rectified.devices import Array, as_array, is_traced, namespace, split_rows
+from rectified.errors import InputError, SolverError
+from rectified.keys import Key
+from rectified.ot import assignment
+from rectified.ot.costs import Problem, dense_costs, near_origin, pose, relative_cost, same_class
+from rectified.pairs import PairInfo, Pairs, take
+
+
+class Matching(NamedTuple):
+    """Row `sources[k]` of the source goes with row `targets[k]` of the target."""
+
+    sources: Array
+    targets: Array
+    info: PairInfo
+
+
+class Matcher(Protocol):
+    """A hashable function of one block, which JAX can trace."""
+
+    def __call__(self, key: Key, problem: Problem) -> Matching: ...
+
+
+@dataclass(frozen=True)
+class Exact:
+    """The optimal permutation: every point appears once.
+
+    Attributes:
+        backend: `"auction"` solves on the host. `"hungarian"` is ott's solver, which never leaves
+            XLA, but is far slower on a CPU and gives no duality gap.
+    """
+
+    backend: Literal["auction", "hungarian"] = "auction"
+
+    def __post_init__(self) -> None:
+        if self.backend not in ("auction", "hungarian"):
+            raise InputError(f"backend must be 'auction' or 'hungarian', not {self.backend!r}")
+
+    def __call__(self, key: Key, problem: Problem) -> Matching:
+        if self.backend == "hungarian":
+            return _matching(problem, _hungarian(problem), error=0.0, entropy=0.0)
+        found = assignment.solve(problem)
+        xp, independent = namespace(found.cost), found.cost + found.saving
+        ratio = (found.cost + (independent == 0)) / (independent + (independent == 0))
+        error = found.gap / xp.maximum(found.saving, 1e-6 * abs(independent) + 1e-30)
+        info = PairInfo(found.ok, ratio, error, 0 * ratio)
+        return Matching(xp.arange(problem.n), found.permutation, info)
+
+
+def _hungarian(problem: Problem) -> jax.Array:
+    from ott.geometry.geometry import Geometry  # ott is slow to import
+    from ott.tools.unreg import hungarian
+
+    costs = dense_costs(problem)
+    costs = jnp.where(jnp.isfinite(costs), costs, 0)
+    # Any penalty above the range of the costs keeps classes apart; a larger one would swamp them.
+    costs += jnp.where(same_class(problem), 0, 2 * jnp.ptp(costs) + 1)
+    rows, columns = hungarian(Geometry(costs))[1].paired_indices
+    return jnp.zeros_like(rows).at[rows].set(columns)
+
+
+@dataclass(frozen=True)
+class Sinkhorn:
+    """Each source point draws its partner from its row of the entropic plan.
+
+    Attributes:
+        epsilon: The regularisation, as a share of the cost's spread: its standard deviation once
+            terms that depend on one point alone are removed.
+        tolerance: The L1 error of the marginals at which to stop.
+        max_iterations: A plan that needs more has failed.
+        tau_source: Below 1, source points may lose mass, and are drawn in proportion to what they
+            keep. It is `rho / (rho + epsilon)` for a KL penalty of weight `rho`.
+        tau_target: The same for the target.
+    """
+
+    epsilon: float = 0.05
+    tolerance: float = 1e-3
+    max_iterations: int = 10_000
+    tau_source: float = 1.0
+    tau_target: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not min(self.epsilon, self.tolerance, self.max_iterations) > 0:
+            raise InputError("Sinkhorn's epsilon, tolerance and max_iterations must be positive")
+        if not (0 < self.tau_source <= 1 and 0 < self.tau_target <= 1):
+            raise InputError("Sinkhorn's tau_source and tau_target must lie in (0, 1]")
+
+    def __call__(self, key: Key, problem: Problem) -> Matching:
+        from rectified.ot import sinkhorn  # ott is slow to import
+
+        n, taus = problem.n, (self.tau_source, self.tau_target)
+        costs = dense_costs(problem, balanced=taus == (1, 1))
+        costs = jnp.where(same_class(problem), costs, jnp.inf)
+        settings = self.epsilon, self.tolerance, self.max_iterations
+        if taus == (1, 1):
+            plan = sinkhorn.balanced_plan(costs, *settings)
+        else:
+            plan = sinkhorn.unbalanced_plan(costs, *settings, taus)
+        rows, sources, mass = plan.matrix, jnp.arange(n), plan.matrix.sum(axis=1)
+        if self.tau_source < 1:
+            key, source_key = jax.random.split(key)
+            sources = jax.random.choice(source_key, n, (n,), p=mass / mass.sum())
+            rows = rows[sources]
+        targets = sinkhorn.draw_columns(key, rows)
+        # The mean surprise of the draws estimates the entropy without `n^2` logarithms.
+        surprise = -jnp.log(plan.matrix[sources, targets] / mass[sources]).mean()
+        entropy = surprise / np.log(max(n, 2))
+        converged = plan.error <= self.tolerance
+        return _matching(problem, targets, plan.error, entropy, sources, converged)
+
+
+@dataclass(frozen=True)
+class Independent:
+    """A random permutation, within each class: the baseline without optimal transport."""
+
+    def __call__(self, key: Key, problem: Problem) -> Matching:
+        targets = jax.random.permutation(key, problem.n)
+        if problem.x_labels is not None:
+            by_class = targets[jnp.lexsort(problem.y_labels[targets].T)]
+            targets = targets.at[jnp.lexsort(problem.x_labels.T)].set(by_class)
+        return _matching(problem, targets, error=0.0, entropy=1.0)
+
+
+def _matching(
+    problem: Problem,
+    targets: Array,
+    error: Array,
+    entropy: Array,
+    sources: Array = None,
+    converged: Array = True,
+) -> Matching:
+    sources = jnp.arange(problem.n) if sources is None else sources
+    ratio = relative_cost(problem, sources, targets)
+    ok = converged & jnp.isfinite(ratio)
+    if problem.x_labels is not None:
+        ok &= (problem.x_labels[sources] == problem.y_labels[targets]).all()
+    return Matching(sources, targets, PairInfo(ok, ratio, jnp.asarray(error), jnp.asarray(entropy)))
+
+
+@partial(jax.jit, static_argnums=0)
+def _match_one(matcher: Matcher, key: Key, problem: Problem) -> Matching:
+    return matcher(key, problem)
+
+
+@partial(jax.jit, static_argnums=0)
+def _match_stack(matcher: Matcher, keys: Key, problems: Problem) -> Matching:
+    return jax.vmap(matcher)(keys, problems)
+
+
+def match(matcher: Matcher, keys: Sequence[Key], problems: Sequence[Problem]) -> list[Matching]:
+    """Solve blocks of one shape outside `jit`, all at once on the devices if the matcher is XLA's.
+
+    Raises:
+        InputError: If a block is not finite.
+        SolverError: If a plan did not converge.
+    """
+    if matcher == Exact():
+        return [matcher(key, problem) for key, problem in zip(keys, problems, strict=True)]
+    blocks = [(key, near_origin(problem)) for key, problem in zip(keys, problems, strict=True)]
+    if len(blocks) == 1:
+        matchings = [jax.device_get(_match_one(matcher, *blocks[0]))]
+    else:
+        stack = jax.tree.map(lambda *leaves: np.stack(leaves), *blocks)
+        found = jax.device_get(_match_stack(matcher, *jax.device_put(stack, split_rows(len(keys)))))
+        matchings = [take(found, np.array(k)) for k in range(len(blocks))]
+    failed = [matching.info for matching in matchings if not matching.info.ok]
+    if any(not np.isfinite(info.relative_cost) for info in failed):
+        raise InputError("cannot pair points or costs that contain NaN or infinity")
+    if failed:
+        raise SolverError(
+            f"{matcher} did not converge on {len(failed)} of {len(blocks)} blocks (error "
+            f"{failed[0].error:.2g}): raise epsilon or max_iterations, or use exact pairing"
+        )
+    return matchings
+
+
+def gather(matching: Matching, x0: Array, x1: Array, cond: Any) -> Pairs:
+    """Move the points, and the target's conditions with theirs, to where `matching` puts them."""
+    return Pairs(take(x0, matching.sources), *take((x1, cond), matching.targets))
+
+
+def pair(
+    key: Key,
+    x0: Any,
+    x1: Any,
+    *,
+    cond: Any = None,
+    source_cond: Any = None,
+    matcher: Matcher = Exact(),
+    cost: Any = None,
+) -> tuple[Pairs, PairInfo]:
+    """Reorder `x1`, with its conditions, so that it is close to `x0` row by row.
+
+    It works eagerly and under `jit`, `vmap`, `scan` and `shard_map`, and gradients flow through the
+    points. A failure raises an error when eager, and sets `info.ok` to False when traced.
+
+    Args:
+        key: For matchers that draw at random.
+        x0: Source points, shape `(n, ...)`.
+        x1: Target points of the same shape.
+        cond: Any pytree of arrays with a row for each point of `x1`. Labels are paired within
+            their class, and float conditions enter the cost; `Cost.match_on` changes that.
+        source_cond: The conditions of `x0`. Without them `x0[i]` stands in for `cond[i]`, which
+            keeps each class's noise unbiased as long as `x0` is in random order.
+        matcher: `Exact()`, `Sinkhorn()` or `Independent()`.
+        cost: An ott `CostFn`, an `(n, n)` matrix or a `Cost`. The default is the squared distance.
+    """
+    x0, x1 = as_array(x0), as_array(x1)
+    if cond is not None:
+        cond = as_conditions(cond, len(x1))
+    elif source_cond is not None:
+        raise InputError("source_cond needs the target's cond to be matched with")
+    source_cond = cond if source_cond is None else as_conditions(source_cond, len(x0))
+    problem = pose(x0, x1, cost, source_cond, cond)
+    if is_traced((key, problem)):
+        matching = matcher(key, jax.lax.stop_gradient(jax.tree.map(jnp.asarray, problem)))
+    else:
+        (matching,) = match(matcher, [key], [problem])
+    return gather(matching, x0, x1, cond), matching.info

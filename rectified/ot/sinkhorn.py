@@ -1,0 +1,117 @@
+"""Entropic plans from ott's Sinkhorn solver, and draws from their rows."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from ott.geometry.geometry import Geometry
+from ott.problems.linear.linear_problem import LinearProblem
+from ott.solvers.linear.acceleration import Momentum
+from ott.solvers.linear.sinkhorn import Sinkhorn
+
+from rectified.keys import Key
+
+_STAGE = 40  # iterations between two rebuilds of the kernel
+_CHECK_EVERY = 5
+_MOMENTUM = 1.6
+
+
+class Plan(NamedTuple):
+    """`matrix[i, j] = exp((f[i] + g[j] - cost[i, j]) / epsilon)`, with its marginal's L1 error."""
+
+    matrix: jax.Array
+    f: jax.Array
+    g: jax.Array
+    error: jax.Array
+
+
+@jax.tree_util.register_pytree_node_class
+class _FixedKernel(Geometry):
+    """ott's own geometry raises the kernel to a power, and transposes it, in every iteration."""
+
+    def apply_kernel(self, vec: jax.Array, eps: float | None = None, axis: int = 0) -> jax.Array:
+        operands = (self._kernel_matrix, vec) if axis == 1 else (vec, self._kernel_matrix)
+        return jnp.matmul(*operands, precision="highest")
+
+
+def balanced_plan(costs: jax.Array, epsilon: float, tolerance: float, max_iterations: int) -> Plan:
+    """The entropic plan between uniform weights. An infinite cost forbids a pair.
+
+    Scaling a kernel is several times faster than working with logarithms, but overflows. So ott
+    runs in stages, each warm-started on a kernel that has absorbed the potentials so far.
+    """
+    n = len(costs)
+
+    def stage(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        f, g, _, iterations, momentum = state
+        kernel = jnp.exp((f[:, None] + g - costs) / epsilon)
+        out = Sinkhorn(
+            lse_mode=False,
+            threshold=tolerance / 2,  # ott checks one marginal, and momentum leaves both inexact
+            inner_iterations=_CHECK_EVERY,
+            max_iterations=_STAGE,
+            momentum=Momentum(value=momentum),
+        )(LinearProblem(_FixedKernel(kernel_matrix=kernel, epsilon=1.0)))
+        u, v = jnp.exp(out.f), jnp.exp(out.g)
+        u = 1 / (n * jnp.matmul(kernel, v, precision="highest"))
+        error = jnp.abs(v * jnp.matmul(u, kernel, precision="highest") - 1 / n).sum()
+        steps = epsilon * jnp.log(u), epsilon * out.g
+        sound = jnp.isfinite(error + steps[0].sum() + steps[1].sum())
+        f, g = jax.lax.cond(
+            sound, lambda: (f + steps[0], g + steps[1]), lambda: _log_iteration(costs, g, epsilon)
+        )
+        # Momentum can diverge far from the solution.
+        momentum = jnp.where(sound, jnp.where(iterations > 0, 1.8, _MOMENTUM), 1.0)
+        return f, g, jnp.where(sound, error, 2.0), iterations + _STAGE, momentum
+
+    def unfinished(state: tuple[jax.Array, ...]) -> jax.Array:
+        f, _, error, iterations, _ = state
+        return (error > tolerance) & (iterations < max_iterations) & jnp.isfinite(f).all()
+
+    f = costs.min(axis=1)
+    g = (costs - f[:, None]).min(axis=0)
+    start = f, g, jnp.array(2.0, f.dtype), jnp.array(0), jnp.array(_MOMENTUM, f.dtype)
+    f, g, error, *_ = jax.lax.while_loop(unfinished, stage, start)
+    return Plan(jnp.exp((f[:, None] + g - costs) / epsilon), f, g, error)
+
+
+def _log_iteration(costs: jax.Array, g: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
+    """One iteration that cannot overflow."""
+    geometry, log_weight = Geometry(costs, epsilon=epsilon), -math.log(len(costs))
+    f = geometry.update_potential(jnp.zeros_like(g), g, log_weight, axis=1)
+    return f, geometry.update_potential(f, g, log_weight, axis=0)
+
+
+def unbalanced_plan(
+    costs: jax.Array,
+    epsilon: float,
+    tolerance: float,
+    max_iterations: int,
+    taus: tuple[float, float],
+) -> Plan:
+    """The plan whose marginals are only drawn towards uniform, as ott's `tau_a` and `tau_b` say."""
+    problem = LinearProblem(Geometry(costs, epsilon=epsilon), tau_a=taus[0], tau_b=taus[1])
+    out = Sinkhorn(threshold=tolerance, max_iterations=max_iterations)(problem)
+    # Only proportions matter for pairing, and distant clouds exchange very little mass.
+    matrix = jax.nn.softmax((out.f[:, None] + out.g - costs) / epsilon, axis=(0, 1))
+    return Plan(matrix, out.f, out.g, out.errors[out.n_iters // out.inner_iterations - 1])
+
+
+def draw_columns(key: Key, weights: jax.Array) -> jax.Array:
+    """One column per row, in proportion to `weights`.
+
+    It picks a group of columns and then a member: `2n` random numbers where Gumbel's trick would
+    take `n^2`.
+    """
+    n, m = weights.shape
+    size = 2 ** (m.bit_length() // 2)
+    groups = jnp.pad(weights, ((0, 0), (0, -m % size))).reshape(n, -1, size)
+    uniforms = 1 - jax.random.uniform(key, (2, n, 1), weights.dtype)
+
+    def pick(shares: jax.Array, uniform: jax.Array) -> jax.Array:
+        running = jnp.matmul(shares, jnp.tri(shares.shape[1]).T, precision="highest")
+        return jnp.argmax((running >= uniform * running.max(1, keepdims=True)) & (shares > 0), 1)
+
+    group = pick(groups.sum(axis=2), uniforms[0])
+    return group * size + pick(groups[jnp.arange(n), group], uniforms[1])

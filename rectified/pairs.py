@@ -1,0 +1,57 @@
+"""What every coupling yields and the trainer consumes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from rectified.devices import Array
+
+Tree = TypeVar("Tree")
+
+
+class Pairs(NamedTuple):
+    """`x0[i]` flows to `x1[i]` under `cond[i]`, where `cond` is any pytree of arrays or `None`."""
+
+    x0: Array
+    x1: Array
+    cond: Any = None
+
+
+class PairInfo(NamedTuple):
+    """How one block of pairs turned out.
+
+    Attributes:
+        ok: False if the input was not finite or the solver did not converge.
+        relative_cost: The pairs' mean cost over that of independent pairs.
+        error: The duality gap as a share of the saving (exact), the marginal's L1 error (Sinkhorn)
+            or its chi-square (semidiscrete).
+        entropy: Of the plan's rows, from 0 for a map to 1 for independent pairs.
+    """
+
+    ok: Array
+    relative_cost: Array
+    error: Array
+    entropy: Array
+
+
+@jax.jit
+def _take_on_device(leaf: jax.Array, rows: Array) -> jax.Array:
+    return leaf[rows]
+
+
+def take(tree: Tree, rows: Array) -> Tree:
+    """Gather the same rows from every leaf. NumPy leaves stay NumPy outside `jit`."""
+
+    def gather(leaf: Array) -> Array:
+        if isinstance(leaf, jax.Array) or isinstance(rows, jax.core.Tracer):
+            return _take_on_device(leaf, rows)
+        return leaf.take(np.asarray(rows), axis=0)
+
+    return jax.tree.map(gather, tree)
+
+
+def concatenate(trees: Sequence[Tree]) -> Tree:
+    """Join trees row-wise on the host. Scalars count as one row."""
+    return jax.tree.map(lambda *leaves: np.concatenate([np.atleast_1d(a) for a in leaves]), *trees)
