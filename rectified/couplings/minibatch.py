@@ -1,0 +1,78 @@
+"""Fresh draws from both distributions, paired block by block."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from rectified import keys
+from rectified.data.distributions import Draw, as_source_and_target, sample_given
+from rectified.errors import InputError
+from rectified.keys import Key
+from rectified.ot.costs import as_cost, pose
+from rectified.ot.matchers import Exact, Independent, Matcher, gather, match
+from rectified.pairs import PairInfo, Pairs, concatenate
+
+_STACKED_ENTRIES = 1 << 22  # of cost matrices, in one vmapped solve
+
+
+def pair_blocks(
+    matcher: Matcher, cost: Any, blocks: Sequence[tuple[Key, Draw, Draw]]
+) -> tuple[Pairs, PairInfo]:
+    """Pair the source with the target in each of several equal blocks, and join the results."""
+    results = []
+    stride = max(1, _STACKED_ENTRIES // len(blocks[0][1].x) ** 2)
+    for start in range(0, len(blocks), stride):
+        stack = blocks[start : start + stride]
+        problems = [pose(a.x, b.x, cost, a.cond, b.cond) for _, a, b in stack]
+        matchings = match(matcher, [key for key, *_ in stack], problems)
+        for (_, a, b), matching in zip(stack, matchings, strict=True):
+            results.append((gather(matching, a.x, b.x, b.cond), matching.info))
+    return concatenate(results)
+
+
+class Minibatch:
+    """Mini-batch optimal transport, or independent pairs with `matcher=Independent()`.
+
+    Args:
+        source: An array or a distribution; `None` is the standard normal.
+        target: An array or a distribution.
+        cond: The conditions of an array `target`.
+        source_cond: The conditions of an array `source`. Blocks then hold equally many source and
+            target points of each class.
+        matcher: Pairs each block.
+        block_size: Points in a block, whatever the training batch and the number of devices.
+        cost: An ott `CostFn` or a `Cost`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        target: Any,
+        *,
+        cond: Any = None,
+        source_cond: Any = None,
+        matcher: Matcher = Exact(),
+        block_size: int = 1024,
+        cost: Any = None,
+    ) -> None:
+        if block_size < 1:
+            raise InputError(f"block_size must be at least 1, not {block_size}")
+        if hasattr(as_cost(cost).between, "shape"):
+            raise InputError("a cost matrix describes one block: pass it to rf.pair instead")
+        self.source, self.target = as_source_and_target(source, target, cond, source_cond)
+        self.matcher, self.block_size, self.cost = matcher, block_size, cost
+
+    def _draw(self, seed: int, number: int) -> tuple[Key, Draw, Draw]:
+        key, source_key, target_key = keys.split(keys.derive(seed, number), 3)
+        target = self.target.sample(target_key, self.block_size)
+        source = sample_given(self.source, source_key, self.block_size, target.cond)
+        return key, *jax.tree.map(np.asarray, (source, target))
+
+    def blocks(self, seed: int, numbers: range) -> tuple[Pairs, PairInfo]:
+        draws = [self._draw(seed, number) for number in numbers]
+        if isinstance(self.matcher, Independent):  # fresh draws already are
+            info = PairInfo(True, 1.0, 0.0, 1.0)
+            return concatenate([(Pairs(a.x, b.x, b.cond), info) for _, a, b in draws])
+        return pair_blocks(self.matcher, self.cost, draws)

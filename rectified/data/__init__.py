@@ -1,0 +1,1 @@
+"""Distributions, built-in and from files."""

@@ -1,0 +1,188 @@
+"""What can be drawn from: arrays, samplers and Gaussians. Draws happen on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+
+from rectified import keys
+from rectified.conditions import as_conditions, class_name, label_columns, rows_by_class
+from rectified.devices import Array
+from rectified.errors import InputError
+from rectified.keys import Key
+from rectified.pairs import take
+
+_REPRESENTATIVE_DRAWS = 16_384
+_CHECKED_ELEMENTS = 1 << 22
+
+
+class Draw(NamedTuple):
+    """Points of shape `(n, ...)`, and their conditions if they have any."""
+
+    x: Array
+    cond: Any = None
+
+
+@runtime_checkable
+class Distribution(Protocol):
+    """Anything that draws `n` points, in random order, as a pure function of a key."""
+
+    def sample(self, key: Key, n: int) -> Draw: ...
+
+
+@dataclass(frozen=True)
+class Normal:
+    """The standard normal on points of this shape."""
+
+    shape: int | tuple[int, ...]
+
+    def sample(self, key: Key, n: int) -> Draw:
+        shape = (n, *np.atleast_1d(self.shape))
+        return Draw(keys.generator(key).standard_normal(shape, np.float32))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A function `(key, n)` that returns points, or points and conditions."""
+
+    function: Callable[[Key, int], Any]
+
+    def sample(self, key: Key, n: int) -> Draw:
+        drawn = self.function(key, n)
+        x, cond = drawn if isinstance(drawn, tuple) else (drawn, None)
+        return jax.device_get(Draw(checked_points(x, "a draw"), as_conditions(cond, n)))
+
+
+@dataclass(frozen=True, eq=False)
+class Empirical:
+    """The given `rows` of `x`, with their conditions. Build one with `as_distribution`."""
+
+    x: np.ndarray
+    cond: Any
+    rows: np.ndarray
+
+    def sample(self, key: Key, n: int) -> Draw:
+        """No row repeats before all have been drawn."""
+        return self[draw_rows(keys.generator(key), self.rows, n)]
+
+    def __getitem__(self, rows: np.ndarray) -> Draw:
+        return take(Draw(self.x, self.cond), rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def classes(self) -> dict[tuple[Any, ...], np.ndarray]:
+        """The rows of each class; empty without labels."""
+        labels = label_columns(self.cond)
+        groups = {} if labels is None else rows_by_class(labels[self.rows])
+        return {label: self.rows[members] for label, members in groups.items()}
+
+
+def draw_rows(generator: np.random.Generator, rows: np.ndarray, n: int) -> np.ndarray:
+    """`n` of `rows` in random order, each as often as any other, give or take one."""
+    passes, rest = divmod(n, len(rows))
+    chosen = generator.choice(rows, rest, replace=False)
+    return generator.permutation(np.r_[np.tile(rows, passes), chosen]) if passes else chosen
+
+
+def checked_points(x: Any, name: str) -> np.ndarray:
+    """`x` as finite real points of shape `(n, ...)`. A vector holds points of one dimension."""
+    x = np.asarray(x)
+    x = x.astype(np.float32) if x.dtype == jax.numpy.bfloat16 else x
+    if x.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {x.dtype}")
+    if x.ndim == 0 or x.size == 0:
+        raise InputError(f"{name} is empty: its shape is {x.shape}")
+    x = x[:, None] if x.ndim == 1 else x
+    stride = max(1, _CHECKED_ELEMENTS // x[0].size)
+    for start in range(0, len(x) if x.dtype.kind == "f" else 0, stride):
+        finite = np.isfinite(x[start : start + stride])
+        if not finite.all():
+            row, column = np.argwhere(~finite.reshape(len(finite), -1))[0]
+            raise InputError(
+                f"{name} has NaN or infinity at row {start + row}, column {column} (counted from 0)"
+            )
+    return x
+
+
+def as_distribution(data: Any, cond: Any = None, name: str = "the data") -> Distribution:
+    """A distribution from an array with its conditions, a function `(key, n)`, or itself."""
+    if not hasattr(data, "__array__") and (isinstance(data, Distribution) or callable(data)):
+        if cond is not None:
+            raise InputError(f"{name} is not an array, so it must draw its own conditions")
+        return data if isinstance(data, Distribution) else Sampler(data)
+    x = checked_points(data, name)
+    cond = jax.device_get(as_conditions(cond, len(x)))
+    for leaf in jax.tree.leaves(cond):
+        if leaf.dtype.kind == "f":
+            checked_points(leaf, f"the condition of {name}")
+    return Empirical(x, cond, np.arange(len(x)))
+
+
+def as_source_and_target(
+    source: Any, target: Any, cond: Any = None, source_cond: Any = None
+) -> tuple[Distribution, Distribution]:
+    """Two distributions that a flow can join. A source of `None` is the standard normal."""
+    target = as_distribution(target, cond, "the target")
+    shape = point_shape(target)
+    source = as_distribution(Normal(shape) if source is None else source, source_cond, "the source")
+    if point_shape(source) != shape:
+        raise InputError(
+            f"the source's points have shape {point_shape(source)}, but the target's have {shape}"
+        )
+    return source, target
+
+
+def point_shape(distribution: Distribution) -> tuple[int, ...]:
+    """The shape of one point."""
+    return distribution.sample(keys.derive(0), 2).x.shape[1:]
+
+
+def as_empirical(distribution: Distribution) -> Empirical:
+    """The distribution itself if it is finite, and otherwise a large fixed draw from it."""
+    if isinstance(distribution, Empirical):
+        return distribution
+    x, cond = jax.device_get(distribution.sample(keys.derive(0), _REPRESENTATIVE_DRAWS))
+    return Empirical(x, cond, np.arange(len(x)))
+
+
+def sample_given(distribution: Distribution, key: Key, n: int, cond: Any) -> Draw:
+    """Draw `n` points whose labels are those in `cond`, row by row.
+
+    Points with no conditions of their own take on `cond`.
+    """
+    draw, labels = distribution.sample(key, n), label_columns(cond)
+    if draw.cond is None:
+        return Draw(draw.x, cond)
+    if jax.tree.structure(draw.cond) != jax.tree.structure(cond):
+        raise InputError("the source's conditions must have the same structure as the target's")
+    if labels is None:
+        return draw
+    if not isinstance(distribution, Empirical):
+        size = max(_REPRESENTATIVE_DRAWS, 4 * n)
+        distribution = Empirical(*jax.device_get(distribution.sample(key, size)), np.arange(size))
+    generator, rows = keys.generator(key), np.empty(n, np.int64)
+    for label, slots in rows_by_class(np.asarray(labels)).items():
+        if label not in distribution.classes:
+            raise InputError(f"the source has no point of class {class_name(label)}")
+        rows[slots] = draw_rows(generator, distribution.classes[label], len(slots))
+    return distribution[rows]
+
+
+def hold_out(distribution: Distribution, key: Key, n: int) -> tuple[Distribution, Distribution]:
+    """Split into a part to train on and a part to evaluate on: a tenth, and at most `n` points.
+
+    Every class keeps a point to train on. A distribution that is not finite serves as both.
+    """
+    if not isinstance(distribution, Empirical):
+        return distribution, distribution
+    x, cond, rows = distribution.x, distribution.cond, distribution.rows
+    spare = np.setdiff1d(rows, [members[0] for members in distribution.classes.values()] or rows[0])
+    if not len(spare):
+        raise InputError("too few points: some class needs two, so that one can be held out")
+    held = keys.generator(key).permutation(spare)[: np.clip(len(rows) // 10, 1, n)]
+    return Empirical(x, cond, np.setdiff1d(rows, held)), Empirical(x, cond, held)

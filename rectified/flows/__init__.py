@@ -1,0 +1,1 @@
+"""Paths, times, ODE solvers and the trained `Flow`."""

@@ -1,0 +1,198 @@
+"""A trained velocity with its source."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from rectified import keys
+from rectified.conditions import as_conditions, is_continuous
+from rectified.data.distributions import (
+    Distribution,
+    Normal,
+    checked_points,
+    draw_rows,
+    sample_given,
+)
+from rectified.devices import Array, as_array, is_traced
+from rectified.errors import InputError
+from rectified.flows.frame import Frame, outer_velocity
+from rectified.flows.likelihood import log_likelihood, standard_normal_log_density
+from rectified.flows.solvers import Solution, Solver, integrate
+from rectified.flows.velocity import Velocity, as_pytree
+from rectified.keys import Key
+from rectified.pairs import take
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Flow:
+    """What training returns and `load` gives back. NumPy points come back as NumPy points.
+
+    Attributes:
+        model: The network, which works inside `frame`. `velocity` is the one to analyse.
+        source: What `sample` starts from.
+        shape: Of one point.
+        frame: The coordinates of `model`.
+        conditions: The conditions of the training targets; `None` for an unconditional flow.
+        class_names: If the labels are text, the name of each integer that the network sees.
+        steps: The number of Euler steps to take when none is given.
+        distilled: Whether the network was trained for exactly `steps` Euler steps.
+        metrics: The held-out measures of every round up to this one.
+    """
+
+    model: Any
+    source: Distribution
+    shape: tuple[int, ...]
+    frame: Frame = field(default_factory=Frame)
+    conditions: Any = None
+    class_names: tuple[str, ...] = ()
+    steps: int = 100
+    distilled: bool = False
+    metrics: tuple[dict[str, Any], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Flow({type(self.model).__name__}, shape={self.shape}, steps={self.steps})"
+
+    @cached_property
+    def _inner(self) -> Velocity:
+        return as_pytree(self.model) or self.model
+
+    @cached_property
+    def velocity(self) -> Velocity:
+        """The velocity in the user's own coordinates. Labels are integers here."""
+        return Partial(outer_velocity, as_pytree(self.model) or Partial(self.model), self.frame)
+
+    def transport(
+        self,
+        x: Array,
+        *,
+        steps: int | Array = None,
+        cond: Any = None,
+        solver: Solver | str = "euler",
+        inverse: bool = False,
+    ) -> Array:
+        """Carry source points to the target, or target points back if `inverse`.
+
+        `cond` has a row per point, or is one label for all. The rest is as in `integrate`.
+        """
+        return self.solve(x, steps=steps, cond=cond, solver=solver, inverse=inverse).x1
+
+    def solve(
+        self,
+        x: Array,
+        *,
+        steps: int | Array = None,
+        cond: Any = None,
+        solver: Solver | str = "euler",
+        inverse: bool = False,
+        trajectory: bool = False,
+    ) -> Solution:
+        """`transport`, with the count of evaluations and the trajectory on request.
+
+        Equal steps are equal in the frame, which suits ends of very different scale. `times`
+        gives them in the user's time, as a grid passed as `steps` is.
+        """
+        steps = self.steps if steps is None else steps
+        if self.distilled and (np.ndim(steps) or (steps, solver, inverse) != (self.steps, "euler", 0)):
+            raise InputError(f"this flow was distilled: it takes {self.steps} forward Euler steps")
+        points, start = self._points(x), float(inverse)
+        if np.ndim(steps):
+            start, steps = steps[-1 if inverse else 0], self.frame.inner_time(as_array(steps))
+        inner = integrate(
+            self._inner,
+            self.frame.at(start).inward(points),
+            steps=steps,
+            solver=solver,
+            cond=self.encode(cond, len(points)),
+            inverse=inverse,
+            trajectory=trajectory,
+        )
+        if not isinstance(x, jax.Array) and not is_traced(inner):
+            inner = jax.device_get(inner)
+        times = self.frame.outer_time(inner.times)
+        times = times.astype(np.result_type(points.dtype, self.frame.target.scale, np.float32))
+        x1, path = self.frame.at(times[-1]).outward(inner.x1), None
+        if trajectory:
+            path = self.frame.at(times.reshape(-1, *[1] * x1.ndim)).outward(inner.trajectory)
+        return Solution(x1.reshape(np.shape(x)), path, times, inner.evaluations)
+
+    def sample(
+        self,
+        key: Key,
+        n: int,
+        *,
+        steps: int | Array = None,
+        cond: Any = None,
+        solver: Solver | str = "euler",
+    ) -> np.ndarray:
+        """Draw `n` points. Without `cond`, a conditional flow draws from its training conditions."""
+        if n < 1:
+            raise InputError(f"cannot draw {n} points")
+        source_key, cond_key = keys.split(key)
+        if cond is None and self.conditions is not None:
+            rows = np.arange(len(jax.tree.leaves(self.conditions)[0]))
+            cond = take(self.conditions, draw_rows(keys.generator(cond_key), rows, n))
+        cond = self.encode(cond, n)
+        x0 = np.asarray(sample_given(self.source, source_key, n, cond).x)
+        return self.transport(x0, steps=steps, cond=cond, solver=solver)
+
+    def log_likelihood(
+        self,
+        x: Array,
+        *,
+        cond: Any = None,
+        source_log_density: Callable[[Array], Array] | None = None,
+        **options: Any,
+    ) -> Array:
+        """The flow's log-density at `x`. `options` are those of `rf.log_likelihood`.
+
+        A source other than the standard normal needs its `source_log_density`.
+        """
+        if self.distilled:
+            raise InputError("a distilled flow has no likelihood: use the flow that taught it")
+        if source_log_density is None and not isinstance(self.source, Normal):
+            raise InputError("the source is not a standard normal: pass its source_log_density")
+        density, (source, target) = source_log_density or standard_normal_log_density, self.frame
+        z = target.inward(self._points(x))
+        inner = partial(log_likelihood, self._inner, cond=self.encode(cond, len(z)), **options)
+        stretch = z[0].size * np.log(target.scale / source.scale)
+        return inner(z, source_log_density=lambda z0: density(source.outward(z0))) - stretch
+
+    def _points(self, x: Array) -> Array:
+        points = x if is_traced(x) else checked_points(x, "the input")
+        if points.shape[1:] != self.shape:
+            raise InputError(f"the flow moves points of shape {self.shape}, not {points.shape[1:]}")
+        return points
+
+    def encode(self, cond: Any, n: int) -> Any:
+        """`cond` as the network takes it, with `n` rows. Labels unseen in training are refused."""
+        if (cond is None) != (self.conditions is None):
+            raise InputError(
+                "this flow is conditional: give a label or condition for each point"
+                if cond is None
+                else "this flow was trained without conditions, so it takes none"
+            )
+        one_for_all = isinstance(cond, str) or getattr(cond, "ndim", 1) == 0 or np.isscalar(cond)
+        cond = as_conditions(as_array(cond)[None].repeat(n) if one_for_all else cond, n)
+        if self.class_names and cond.dtype.kind in "US":
+            _require_known(cond.astype(str), np.array(self.class_names))
+            cond = np.searchsorted(self.class_names, cond.astype(str))
+        leaves, examples = jax.tree.leaves(cond), jax.tree.leaves(self.conditions)
+        if [leaf.size // n for leaf in leaves] != [example[0].size for example in examples]:
+            shapes = [example.shape[1:] for example in examples]
+            raise InputError(f"each point's condition must have the shapes {shapes}, as in training")
+        for leaf, example in zip(leaves, examples, strict=True):
+            if not is_continuous(example) and not is_traced(leaf):
+                _require_known(np.asarray(leaf), np.unique(example))
+        return cond
+
+
+def _require_known(labels: np.ndarray, known: np.ndarray) -> None:
+    unknown = labels[~np.isin(labels, known)]
+    if len(unknown):
+        choices = ", ".join(map(repr, known[:20].tolist())) + (", ..." if len(known) > 20 else "")
+        raise InputError(f"unknown label {unknown[0].item()!r}: the flow knows {choices}")

@@ -1,0 +1,88 @@
+"""Densities under a flow, by the instantaneous change of variables."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rectified.devices import Array
+from rectified.errors import InputError
+from rectified.flows.solvers import RungeKutta, Solver, as_solver, require_solved, time_grid
+from rectified.flows.velocity import Velocity, evaluate, run
+from rectified.keys import Key
+
+_DIRECTIONS_AT_ONCE = 16
+
+
+def inner(a: Array, b: Array) -> Array:
+    """The inner product of each point of `a` with the same point of `b`."""
+    return (a * b).reshape(len(a), -1).sum(axis=1)
+
+
+def standard_normal_log_density(x: Array) -> Array:
+    """One value per point."""
+    return -0.5 * (inner(x, x) + x[0].size * math.log(2 * math.pi))
+
+
+def with_divergence(
+    field: Callable[[Array], Array], x: Array, probes: Array = None
+) -> tuple[jax.Array, jax.Array]:
+    """`field(x)` and its divergence: exact, or Hutchinson's estimate from `probes` `(k, n, ...)`."""
+    value, derivative = jax.linearize(field, x)
+
+    def along(direction: Array) -> Array:
+        return inner(jnp.broadcast_to(direction, x.shape), derivative(direction + 0 * x))
+
+    if probes is not None:
+        return value, jax.vmap(along)(probes).mean(axis=0)
+    d = x[0].size
+
+    def along_axis(k: Array) -> Array:
+        return along(jax.nn.one_hot(k, d, dtype=x.dtype).reshape(x.shape[1:]))
+
+    batch = min(d, _DIRECTIONS_AT_ONCE)
+    return value, jax.lax.map(along_axis, jnp.arange(d), batch_size=batch).sum(axis=0)
+
+
+def _pull_back(
+    velocity: Velocity, x: Array, cond: Any, keys: Key, times: Array, solver: Solver, probes: int
+) -> Any:
+    def draw(key: Key) -> Array:
+        return jax.random.rademacher(key, (probes, *x.shape[1:]), x.dtype)
+
+    signs = jax.vmap(draw, out_axes=1)(keys) if probes else None
+
+    def dynamics(t: Array, state: Any) -> Any:
+        return with_divergence(lambda x: evaluate(velocity, t, x, cond), state[0], signs)
+
+    start = x, jnp.zeros(len(x), x.dtype)
+    return solver.solve(dynamics, start, jnp.asarray(times, x.dtype), False).final
+
+
+def log_likelihood(
+    velocity: Velocity,
+    x1: Array,
+    *,
+    cond: Any = None,
+    source_log_density: Callable[[Array], Array] = standard_normal_log_density,
+    steps: int | Array = 32,
+    solver: Solver | str = "rk4",
+    key: Key = None,
+    probes: int = 1,
+) -> Array:
+    """`log p(x1) = log p0(x0) - integral of div v dt` in nats, one value per point.
+
+    The divergence is exact, at the price of one derivative per dimension. Given a `key`, it is
+    Hutchinson's unbiased estimate from `probes` random directions instead.
+    """
+    if probes < 1 or (key is None and probes != 1):
+        raise InputError("probes must be at least 1, and needs a key")
+    solver, times = as_solver(solver), time_grid(steps, inverse=True)
+    rows = jnp.zeros(len(x1)) if key is None else jax.random.key_data(jax.random.split(key, len(x1)))
+    settings = solver, 0 if key is None else probes
+    stepwise = isinstance(solver, RungeKutta)
+    x0, change = run(_pull_back, velocity, x1, cond, times, *settings, extra=rows, stepwise=stepwise)
+    require_solved(change, solver)
+    return source_log_density(x0) + change

@@ -1,0 +1,1 @@
+"""Measures of how straight and how optimal a flow is."""

@@ -1,0 +1,1 @@
+"""Velocity fields, as Flax NNX modules."""

@@ -1,0 +1,60 @@
+"""Conditions as a network's input features."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rectified.conditions import is_continuous
+from rectified.errors import InputError
+
+
+@dataclass(frozen=True)
+class LeafEncoding:
+    """One leaf of `cond`: labels become one-hot over `classes`, and floats are standardised."""
+
+    columns: int
+    classes: tuple[int, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, leaf: Any) -> "LeafEncoding":
+        """The encoding that suits these training values."""
+        if isinstance(leaf, cls):
+            return leaf
+        leaf = np.asarray(leaf).reshape(len(leaf), -1)
+        if is_continuous(leaf):
+            mean, std = leaf.mean(axis=0, dtype=float), leaf.std(axis=0, dtype=float)
+            std[std == 0] = 1
+            return cls(leaf.shape[1], mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+        if leaf.dtype.kind not in "biu" or (leaf != leaf.astype(np.int32)).any():
+            raise InputError("a network takes labels as 32-bit integers: number the classes first")
+        return cls(leaf.shape[1], classes=tuple(np.unique(leaf).astype(int).tolist()))
+
+    @property
+    def size(self) -> int:
+        return self.columns * max(len(self.classes), 1)
+
+    def __call__(self, leaf: jax.Array) -> jax.Array:
+        leaf = leaf.reshape(len(leaf), -1)
+        if self.classes:
+            return (leaf[..., None] == jnp.array(self.classes)).reshape(len(leaf), -1)
+        return (leaf - jnp.array(self.mean)) / jnp.array(self.std)
+
+
+def encodings_of(cond: Any) -> tuple[LeafEncoding, ...]:
+    """An encoding for each leaf of the training conditions."""
+    return tuple(LeafEncoding.of(leaf) for leaf in jax.tree.leaves(cond))
+
+
+def condition_features(encodings: tuple[LeafEncoding, ...], cond: Any) -> list[jax.Array]:
+    """The features of each leaf of `cond`, shape `(n, size)`."""
+    leaves = jax.tree.leaves(cond)
+    if len(leaves) != len(encodings):
+        raise InputError(
+            f"the network was built for {len(encodings)} condition arrays, but got {len(leaves)}"
+        )
+    return [encode(leaf) for encode, leaf in zip(encodings, leaves, strict=True)]

@@ -1,0 +1,41 @@
+"""Velocity fields that are gradients, as Brenier's theorem says the optimal one is."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from rectified.nets.mlp import MLP, TIME_FEATURES, dense, time_features
+
+
+class GradientField(MLP):
+    """The gradient in `x` of a scalar network. It takes the arguments of `MLP`; `width` is 128.
+
+    It cannot swirl, and a swirl moves no mass, so fitting it discards the part of a coupling that
+    is not optimal. A step costs twice as much as that of an MLP of the same size.
+    """
+
+    @staticmethod
+    def _default_width(d: int) -> int:
+        return 128
+
+    def _build(self, inputs: int, d: int, generator: np.random.Generator) -> None:
+        sizes = [inputs, *[self.width + inputs] * (self.depth - 1)]
+        self.hidden = nnx.List([dense(size, self.width, generator) for size in sizes])
+        self.gains = nnx.List([dense(TIME_FEATURES, self.width) for _ in sizes])
+        self.output = dense(self.width, 1)
+
+    def _field(self, t: jax.Array, flat: jax.Array, cond: Any) -> jax.Array:
+        clock = time_features(t)
+
+        def potential(flat: jax.Array) -> jax.Array:
+            inputs, h = self._inputs(t, flat, cond), None
+            for layer, gain in zip(self.hidden, self.gains, strict=True):
+                seen = inputs if h is None else jnp.hstack([h, inputs])
+                units = jax.nn.silu(layer(seen) * (1 + gain(clock)))
+                h = units if h is None else h + units
+            return self.output(h).sum() * flat.shape[1] ** 0.5
+
+        return jax.grad(potential)(flat)

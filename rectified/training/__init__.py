@@ -1,0 +1,1 @@
+"""Fitting, reflow and run directories."""

@@ -1,0 +1,89 @@
+"""The evidence reported after each round, from points that training never sees."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rectified import keys
+from rectified.conditions import label_columns, rows_by_class
+from rectified.data.distributions import Distribution, Draw, Empirical, hold_out, sample_given
+from rectified.flows.flow import Flow
+from rectified.flows.frame import Frame
+from rectified.geometry.straightness import Measures
+from rectified.keys import Key
+from rectified.ot.distances import wasserstein
+
+_POINTS = 2048
+_RK4_STEPS = 24
+
+
+class HeldOut(NamedTuple):
+    """Equally many held-out sources and targets, and other true targets, all with one `cond`."""
+
+    source: Draw
+    target: Draw
+    reference: Draw
+
+
+def split_data(
+    key: Key, source: Distribution, target: Distribution
+) -> tuple[Distribution, Distribution, HeldOut]:
+    """The source and the target to train on, and the points to evaluate on."""
+    source_key, target_key, *draw_keys = keys.split(key, 5)
+    source, spare_source = hold_out(source, source_key, _POINTS)
+    target, spare_target = hold_out(target, target_key, _POINTS)
+    spares = [spare for spare in (spare_source, spare_target) if isinstance(spare, Empirical)]
+    n = min(map(len, spares), default=_POINTS)
+    targets = spare_target.sample(draw_keys[0], n)
+    if isinstance(source, Empirical) and isinstance(spare_source, Empirical):
+        # A class too rare to have a held-out source point borrows its training points.
+        rare = [rows for label, rows in source.classes.items() if label not in spare_source.classes]
+        spare_source = replace(spare_source, rows=np.concatenate([spare_source.rows, *rare]))
+    starts = sample_given(spare_source, draw_keys[1], n, targets.cond)
+    reference = sample_given(target, draw_keys[2], n, targets.cond)
+    return source, target, jax.device_get(HeldOut(starts, targets, reference))
+
+
+def _distance(points: np.ndarray, target: Draw) -> float:
+    """W2, with points moved only within their class."""
+    labels = label_columns(target.cond)
+    groups = [np.arange(len(points))] if labels is None else rows_by_class(labels).values()
+    squares = [len(rows) * wasserstein(points[rows], target.x[rows]) ** 2 for rows in groups]
+    return (sum(squares) / len(points)) ** 0.5
+
+
+def evaluate_flow(flow: Flow, held_out: HeldOut) -> dict[str, Any]:
+    """Straightness, transport cost and kinetic energy, and W2 to the target, in the user's units.
+
+    `w2_floor` is the distance between two true samples, which no flow can be expected to beat.
+    A distilled flow has only its Euler steps, so `w2_many_steps` takes those.
+    """
+    x0, cond, (source, target) = held_out.source.x, held_out.target.cond, flow.frame
+    one_step = replace(flow, distilled=False).transport(x0, steps=1, cond=cond)
+    if flow.distilled:
+        path = flow.solve(x0, cond=cond, trajectory=True)
+        x1, dt = path.x1, np.diff(path.times)
+        moves = np.diff(path.trajectory, axis=0).reshape(len(dt), len(x0), -1).astype(float)
+        energy = (np.square(moves).sum(axis=2).mean(axis=1) / dt).sum()
+        cost = np.square(moves.sum(axis=0)).sum(axis=1).mean()
+        straightness = max(energy - cost, 0)
+    else:
+        # About the source's mean, where float32 is fine enough whatever the data's offset.
+        local = Frame(*(end._replace(mean=end.mean - source.mean) for end in (source, target)))
+        velocity, times = replace(flow, frame=local).velocity, np.linspace(0, 1, _RK4_STEPS + 1)
+        measures = Measures(velocity, x0 - source.mean, cond, local.outer_time(times))
+        x1 = np.asarray(measures.x1) + source.mean
+        straightness, energy, cost = (
+            jax.device_get(estimate).mean
+            for estimate in (measures.straightness, measures.kinetic_energy, measures.transport_cost)
+        )
+    return {
+        "straightness": float(straightness),
+        "transport_cost": float(cost),
+        "kinetic_energy": float(energy),
+        "w2_one_step": _distance(one_step, held_out.target),
+        "w2_many_steps": _distance(x1, held_out.target),
+        "w2_floor": _distance(held_out.reference.x, held_out.target),
+    }

@@ -1,0 +1,182 @@
+"""The run directory. docs/runs.md describes its format."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from rectified.data.distributions import (
+    Distribution,
+    Draw,
+    Normal,
+    as_distribution,
+    as_empirical,
+)
+from rectified.data.toys import EightGaussians, Moons, SCurve
+from rectified.errors import InputError, RunError
+from rectified.flows.flow import Flow
+from rectified.flows.frame import Frame, Scaling
+from rectified.nets.catalogue import build_network, describe_network
+from rectified.training.evaluation import HeldOut
+from rectified.training.settings import describe
+from rectified.training.storage import (
+    load_checkpoint,
+    load_data,
+    save_checkpoint,
+    save_data,
+    writing,
+)
+
+FORMAT = 1
+
+_LIBRARIES = ("rectified", "jax", "flax", "optax", "orbax-checkpoint", "ott-jax", "numba", "numpy")
+_NAMED_SOURCES = {kind.__name__: kind for kind in (Normal, EightGaussians, Moons, SCurve)}
+
+
+def numbered(folder: Path) -> list[int]:
+    """The finished checkpoints in a folder, in order. Orbax gives unfinished ones a suffix."""
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+@dataclass(frozen=True)
+class Run:
+    """Reads and writes the parts of one run directory."""
+
+    path: Path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads((self.path / "run.json").read_text("utf-8"))
+        except OSError:
+            raise RunError(f"{self.path} is not a run directory: it has no run.json") from None
+        except ValueError as error:
+            raise RunError(f"{self.path / 'run.json'} is damaged: {error}") from None
+        if not isinstance(manifest, dict) or "rectified_format" not in manifest:
+            raise RunError(f"{self.path} is not a run directory: its run.json is another program's")
+        if manifest["rectified_format"] > FORMAT:
+            raise RunError(f"{self.path} was written by a newer rectified: upgrade to open it")
+        return manifest
+
+    @cached_property
+    def _data(self) -> dict[str, Any]:
+        return load_data(self.path / "data.npz")
+
+    @property
+    def rounds(self) -> list[int]:
+        """The finished rounds."""
+        return numbered(self.path / "rounds")
+
+    @property
+    def held_out(self) -> HeldOut:
+        """The points that the rounds were evaluated on."""
+        if self._data["held_out"] is None:
+            raise RunError(f"{self.path} was saved from a flow alone, and has no held-out data")
+        return HeldOut(*(Draw(*draw) for draw in self._data["held_out"]))
+
+    def records(self, kind: str | None = None) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl. A last line that a crash cut short does not count."""
+        path = self.path / "metrics.jsonl"
+        lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
+        try:
+            return [record for record in map(json.loads, lines) if kind in (None, record["kind"])]
+        except ValueError as error:
+            raise RunError(f"{path} is damaged: {error}") from None
+
+    def log(self, record: dict[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def write_manifest(self, flow: Flow, settings: Any) -> None:
+        named = _NAMED_SOURCES.get(type(flow.source).__name__) is type(flow.source)
+        manifest = {
+            "rectified_format": FORMAT,
+            "versions": {name: version(name) for name in _LIBRARIES},
+            "shape": flow.shape,
+            "source": describe(flow.source) if named else None,
+            "network": describe_network(flow.model),
+            "class_names": flow.class_names,
+            "settings": settings,
+        }
+        with writing(self.path / "run.json") as file:
+            file.write(json.dumps(manifest, indent=2).encode())
+
+    def write_data(self, flow: Flow, held_out: HeldOut | None) -> None:
+        source = None
+        if self.manifest["source"] is None:
+            points = as_empirical(flow.source)
+            source = points[points.rows]
+        data = {"frame": flow.frame, "source": source, "conditions": flow.conditions}
+        save_data(self.path / "data.npz", data | {"held_out": held_out})
+
+    def write_round(self, number: int, flow: Flow) -> None:
+        save_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
+
+    def flow(self, number: int | None = None, model: nnx.Module | None = None) -> Flow:
+        """The flow of a round, by default the last."""
+        manifest, rounds = self.manifest, self.rounds
+        if not rounds:
+            raise RunError(f"{self.path} has no finished round yet")
+        number = rounds[-1] if number is None else number
+        if number not in rounds:
+            raise RunError(f"{self.path} has no round {number}, only {str(rounds)[1:-1]}")
+        shape, named, data = tuple(manifest["shape"]), manifest["source"], self._data
+        if model is None and manifest["network"] is None:
+            raise RunError(
+                f"{self.path} was trained with your own module: use rf.load(path, model=...) "
+                "with a fresh instance of it"
+            )
+        model = build_network(manifest["network"], shape) if model is None else nnx.clone(model)
+        flow = Flow(
+            model,
+            as_distribution(*data["source"]) if named is None else _named_source(**named),
+            shape,
+            Frame(*(Scaling(*scaling) for scaling in data["frame"])),
+            data["conditions"],
+            tuple(manifest["class_names"]),
+            metrics=tuple(r for r in self.records("round") if r["round"] <= number),
+        )
+        stored = load_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
+        nnx.update(model, jax.device_put(stored["weights"]))
+        model.eval()
+        return replace(flow, steps=int(stored["steps"]), distilled=bool(stored["distilled"]))
+
+
+def _named_source(type: str, **settings: Any) -> Distribution:
+    hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
+    return _NAMED_SOURCES[type](**hashable)
+
+
+def _round_tree(flow: Flow) -> dict[str, Any]:
+    weights = nnx.to_pure_dict(nnx.state(flow.model))
+    return {"weights": weights, "steps": np.array(flow.steps), "distilled": np.array(flow.distilled)}
+
+
+def load(
+    path: str | os.PathLike[str], round: int | None = None, *, model: nnx.Module | None = None
+) -> Flow:
+    """Open a run directory at a round, by default the last. Nothing in it is executed.
+
+    A run of your own module needs a fresh instance of it as `model`, which is left unchanged.
+    """
+    return Run(Path(path)).flow(round, model)
+
+
+def save(flow: Flow, path: str | os.PathLike[str]) -> None:
+    """Write a flow from `fit` to a new directory, as round 0, for `load` to open."""
+    run = Run(Path(path))
+    if not isinstance(flow.model, nnx.Module):
+        raise InputError("only a flow whose model is an NNX module can be saved")
+    if run.path.is_file() or any(run.path.glob("*")):
+        raise RunError(f"{run.path} is not empty, and is left as it is")
+    run.path.mkdir(parents=True, exist_ok=True)
+    run.write_manifest(flow, None)
+    run.write_data(flow, None)
+    run.write_round(0, flow)

@@ -1,0 +1,76 @@
+"""A run's settings as JSON: a record for the reader, and the test of whether it may resume."""
+
+import hashlib
+import inspect
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from rectified import keys
+from rectified.data.distributions import Distribution, Empirical
+
+_MAX_DEPTH = 12
+
+
+def digest(tree: Any) -> str:
+    """A checksum of the arrays in a tree."""
+    checksum = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        if not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
+            checksum.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8))
+    return checksum.hexdigest()[:16]
+
+
+def describe_data(data: Distribution) -> dict[str, Any]:
+    """The size and checksum of an array, or the settings of a distribution."""
+    if isinstance(data, Empirical):
+        return {"shape": list(data.x.shape), "checksum": digest((data.x, data.cond))}
+    if type(data).__module__ == "rectified.data.toys":
+        return describe(data)
+    return {"type": type(data).__name__, "checksum": digest(data.sample(keys.derive(0), 16))}
+
+
+def describe(value: Any, depth: int = 0) -> Any:
+    """`value` as JSON. A function counts with what it closes over, as optax's settings are there."""
+    inner = partial(describe, depth=depth + 1)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray | jax.Array):
+        return digest(value)
+    if isinstance(value, nnx.Module):
+        weights = nnx.state(value, nnx.Param)
+        count = sum(leaf.size for leaf in jax.tree.leaves(weights))
+        return {"type": type(value).__name__, "parameters": count, "checksum": digest(weights)}
+    name = {"type": getattr(value, "__qualname__", type(value).__qualname__)}
+    if depth > _MAX_DEPTH or isinstance(value, type):
+        return name
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): inner(item) for key, item in value.items()}
+    if is_dataclass(value):
+        return name | {field.name: inner(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, partial):
+        return inner({"function": value.func, "arguments": value.args, **value.keywords})
+    if inspect.isfunction(value):
+        return name | inner(inspect.getclosurevars(value).nonlocals)
+    return name
+
+
+def first_difference(stored: Any, given: Any, name: str = "") -> str | None:
+    """The first setting in which two descriptions differ, in words."""
+    if isinstance(stored, list) and isinstance(given, list) and name.rpartition(".")[2] != "shape":
+        stored, given = dict(enumerate(stored)), dict(enumerate(given))
+    if isinstance(stored, dict) and isinstance(given, dict):
+        differences = (
+            first_difference(stored.get(key), given.get(key), f"{name}.{key}".lstrip("."))
+            for key in stored | given
+        )
+        return next(filter(None, differences), None)
+    return None if stored == given else f"{name} was {stored!r} and is now {given!r}"

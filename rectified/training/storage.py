@@ -1,0 +1,93 @@
+"""Trees of arrays on disk: weights through Orbax, and data as `.npz`. Nothing is pickled."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+from zipfile import BadZipFile
+
+import jax
+import numpy as np
+
+from rectified.errors import RunError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` once it is complete, and never before."""
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        yield file
+    partial.replace(path)
+
+
+def save_data(path: Path, tree: Any) -> None:
+    """Store dicts and lists of arrays. Other containers come back as lists of their leaves."""
+    leaves, structure = jax.tree.flatten(tree)
+    outline = json.dumps(structure.unflatten(range(len(leaves))), default=jax.tree.leaves)
+    with writing(path) as file:
+        np.savez(file, *leaves, outline=outline)
+
+
+def load_data(path: Path) -> Any:
+    """What `save_data` stored."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return jax.tree.map(lambda k: file[f"arr_{k}"], json.loads(file["outline"].item()))
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+        raise RunError(f"{path} is missing or damaged: {error}") from error
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _by_name(tree: Any) -> dict[str, np.ndarray]:
+    """Named leaves on the host, so that a checkpoint does not depend on the devices."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(
+            jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        )
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def save_checkpoint(path: Path, tree: Any) -> None:
+    """Write an Orbax checkpoint, which appears at `path` whole or not at all."""
+    import orbax.checkpoint as ocp  # slow to import
+
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            checkpointer.save(path.resolve(), _by_name(tree))
+    except (OSError, ValueError) as error:
+        raise RunError(f"cannot write the checkpoint {path}: {_cause(error)}") from error
+
+
+def load_checkpoint(path: Path, like: Any) -> Any:
+    """The checkpoint at `path`, in the structure of `like`, whose shapes it must have."""
+    import orbax.checkpoint as ocp  # slow to import
+
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            stored = checkpointer.restore(path.resolve())
+    except Exception as error:  # Orbax raises a bare Exception for unreadable arrays
+        raise RunError(f"the checkpoint {path} is damaged: {_cause(error)}") from error
+    wanted = _by_name(like)
+    for name in [*wanted, *stored]:
+        have, need = (np.shape(t[name]) if name in t else "absent" for t in (stored, wanted))
+        if have != need:
+            raise RunError(
+                f"{path} holds another architecture: {name} is {have} there, and {need} in the model"
+            )
+    leaves, structure = jax.tree.flatten(like)
+    return structure.unflatten(
+        jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf))
+        if _is_key(leaf)
+        else np.asarray(stored[name], leaf.dtype)
+        for name, leaf in zip(wanted, leaves, strict=True)
+    )
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [")[0][:300]
