@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint peers lock
+.PHONY: demo test lint notebooks peers lock
 
 demo: $(READY)  ## Train moons to eight Gaussians, with reflow.
 	rm -rf runs/demo
@@ -16,6 +16,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+notebooks: $(READY)  ## Run the notebooks; add FLAGS=--inplace to store their pictures.
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --timeout 120 $(FLAGS) notebooks/*.ipynb
 
 peers: $(READY)  ## Install the libraries that experiments/ compares against.
 	$(BIN)/uv pip install --python $(BIN)/python --constraint requirements.lock --group peers

@@ -16,7 +16,9 @@ def as_conditions(cond: Any, n: int) -> Any:
     def convert(leaf: Any) -> Array:
         leaf = as_array(leaf)
         if leaf.shape[:1] != (n,):
-            raise InputError(f"conditions need {n} rows, one per point, but have shape {leaf.shape}")
+            raise InputError(
+                f"conditions need {n} rows, one per point, but have shape {leaf.shape}"
+            )
         return leaf.astype(str) if leaf.dtype == object else leaf
 
     def is_column(node: Any) -> bool:

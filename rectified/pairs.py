@@ -1,4 +1,4 @@
-"""What every coupling yields and the trainer consumes."""
+"""Points and pairs of points: what every coupling yields and the trainer consumes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +9,13 @@ import numpy as np
 from rectified.devices import Array
 
 Tree = TypeVar("Tree")
+
+
+class Draw(NamedTuple):
+    """Points of shape `(n, ...)`, and their conditions if they have any."""
+
+    x: Array
+    cond: Any = None
 
 
 class Pairs(NamedTuple):

@@ -16,25 +16,16 @@ import rectified as rf
 from rectified.cli.config import Train, reflow_arguments
 from rectified.data.files import read_array, require_npy, write_array
 from rectified.errors import InputError
-from rectified.training.evaluation import evaluate_flow
+from rectified.training.evaluation import TITLES, evaluate_flow
 from rectified.training.run import Run
-
-_COLUMNS = {
-    "round": "round",
-    "straightness": "straightness",
-    "transport_cost": "transport\ncost",
-    "kinetic_energy": "kinetic\nenergy",
-    "w2_one_step": "W2,\none step",
-    "w2_many_steps": "W2, many\nsteps",
-    "w2_floor": "W2, true\nsamples",
-}
 
 
 def _print_rounds(rounds: Iterable[dict[str, Any]]) -> None:
-    columns = (Column(title, justify="right", no_wrap=True) for title in _COLUMNS.values())
+    titles = ("\n".join(title.rsplit(" ", 1)) for title in TITLES.values())
+    columns = (Column(title, justify="right", no_wrap=True) for title in titles)
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for measured in rounds:
-        table.add_row(*(f"{measured[name]:.4g}" for name in _COLUMNS))
+        table.add_row(*(f"{measured[name]:.4g}" for name in TITLES))
     Console().print(table)
 
 
@@ -54,7 +45,9 @@ def train(config: Train) -> None:
         if source is None:
             raise InputError("the source and the target are both the standard normal")
         target = rf.Normal(rf.as_distribution(source).sample(jax.random.key(0), 1).x.shape[1:])
-    cond, source_cond = (path and read_array(path) for path in (config.labels, config.source_labels))
+    cond, source_cond = (
+        path and read_array(path) for path in (config.labels, config.source_labels)
+    )
     columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
     bars = Progress(*columns, TextColumn("{task.fields[note]}"), console=Console(stderr=True))
     tasks: dict[int, TaskID] = {}
@@ -127,3 +120,7 @@ def evaluate(path: Path) -> None:
     run = Run(path)
     flows = {number: run.flow(number) for number in run.rounds or [0]}
     _print_rounds({"round": k} | evaluate_flow(flow, run.held_out) for k, flow in flows.items())
+
+
+def report(runs: tuple[Path, ...], out: Path | None) -> None:
+    print(f"Wrote {rf.report(*runs, out=out)}.")

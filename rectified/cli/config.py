@@ -63,6 +63,8 @@ class Train:
     """The decay of the weights' moving average."""
     times: Times = "uniform"
     """Where along the paths the first fit trains."""
+    path: Literal["linear", "trigonometric", "diffusion", "bridge"] = "linear"
+    """The first fit's path between the two points of a pair."""
     loss: Loss = "squared"
     """The first fit's loss."""
 
@@ -95,7 +97,18 @@ class Train:
 
 PRESETS = {
     "demo": Train(source="wide-moons", target="wide-eight-gaussians"),
-    "plane": Train(),
+    "plane": Train(
+        width=64,
+        depth=4,
+        optimizer="soap",
+        learning_rate=1e-2,
+        steps=8000,
+        batch_size=512,
+        block_size=4096,
+        reuse=8,
+        reflow_loss="pseudo-huber",
+        rounds=1,
+    ),
     "monge": Train(
         network="gradient",
         optimizer="soap",
@@ -129,7 +142,9 @@ def starting_point(name: str) -> Train:
         raise InputError(f"{name} is not valid TOML in UTF-8: {error}") from None
     values = {key.replace("-", "_"): value for key, value in written.items()}
     if unknown := sorted(values.keys() - {field.name for field in fields(Train)}):
-        raise InputError(f"{name} has an unknown setting, {unknown[0]!r}: see rectified train --help")
+        raise InputError(
+            f"{name} has an unknown setting, {unknown[0]!r}: see rectified train --help"
+        )
     try:
         config = TypeAdapter(Train).validate_python(values)
     except ValidationError as error:
@@ -145,7 +160,7 @@ def refuse_idle_options(config: Train, given: set[str]) -> None:
     """Refuse any of the `given` settings that the others leave without effect."""
     reflowing = {"repair", "repair_block_size", "pairs", "backward", "solver_steps"}
     reflowing |= {field.name for field in fields(Train) if field.name.startswith("reflow_")}
-    first_fit = {"coupling", "block_size", "epsilon", "reuse", "times", "loss"}
+    first_fit = {"coupling", "block_size", "epsilon", "reuse", "times", "path", "loss"}
     rules = [
         (config.coupling != "sinkhorn", {"epsilon"}, f"--coupling {config.coupling}"),
         (config.coupling in ("independent", "semidiscrete"), {"block_size"}, "this coupling"),
@@ -173,6 +188,12 @@ def reflow_arguments(config: Train) -> dict[str, Any]:
         "u-shaped": rf.UShaped(),
     }
     losses = {"squared": rf.squared_loss, "pseudo-huber": rf.pseudo_huber_loss}
+    paths = {
+        "linear": rf.linear,
+        "trigonometric": rf.trigonometric,
+        "diffusion": rf.VariancePreserving(),
+        "bridge": rf.BrownianBridge(),
+    }
     matchers = {
         "independent": rf.Independent(),
         "exact": rf.Exact(),
@@ -190,6 +211,7 @@ def reflow_arguments(config: Train) -> dict[str, Any]:
     unchanged = ("rounds", "steps", "batch_size", "reuse", "optimizer", "learning_rate", "ema")
     arguments = {name: getattr(config, name) for name in unchanged} | {
         "times": times[config.times],
+        "path": paths[config.path],
         "loss": losses[config.loss],
         "cost": rf.Cost(cond_weight=config.cond_weight),
         "later": {name: value for name, value in later.items() if value is not None},

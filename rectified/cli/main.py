@@ -47,13 +47,23 @@ class Evaluate:
     """The run directory."""
 
 
+@dataclass(frozen=True)
+class Report:
+    """Write one self-contained HTML page on a run, or compare several."""
+
+    runs: Positional[tuple[Path, ...]]
+    """The run directories."""
+    out: Path | None = None
+    """The page; report.html in the first run if not given."""
+
+
 def _run(arguments: list[str]) -> None:
     start, from_file = Train(), False
     if arguments[:1] == ["train"] and arguments[1:] and not arguments[1].startswith("-"):
         from_file = arguments[1].lower().endswith(".toml")
         start = starting_point(arguments.pop(1))
     command = tyro.cli(
-        Annotated[Train, subcommand("train", default=start)] | Sample | Evaluate,  # type: ignore[call-overload]
+        Annotated[Train, subcommand("train", default=start)] | Sample | Evaluate | Report,  # type: ignore[call-overload]
         args=arguments,
         prog="rectified",
         description="Straight, near-optimal flows between two distributions.",
@@ -66,8 +76,10 @@ def _run(arguments: list[str]) -> None:
         commands.train(command)
     elif isinstance(command, Sample):
         commands.sample(**vars(command))
-    else:
+    elif isinstance(command, Evaluate):
         commands.evaluate(command.run)
+    else:
+        commands.report(command.runs, command.out)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,11 +2,10 @@
 
 from typing import Protocol
 
-import jax
 import numpy as np
 
 from rectified import keys
-from rectified.data.distributions import Distribution, Empirical, as_source_and_target, draw_rows
+from rectified.data.distributions import Distribution, as_empirical, as_source_and_target, draw_rows
 from rectified.errors import InputError
 from rectified.ot.costs import pose, relative_cost
 from rectified.pairs import PairInfo, Pairs, concatenate, take
@@ -37,11 +36,12 @@ class Given:
 
     def __init__(self, pairs: Pairs, error: float = 0.0) -> None:
         if len(pairs.x0) != len(pairs.x1):
-            raise InputError(f"{len(pairs.x0)} source points are paired with {len(pairs.x1)} targets")
+            raise InputError(
+                f"{len(pairs.x0)} source points are paired with {len(pairs.x1)} targets"
+            )
         self.source, self.target = as_source_and_target(pairs.x0, pairs.x1, pairs.cond, pairs.cond)
-        assert isinstance(self.source, Empirical) and isinstance(self.target, Empirical)
-        self._rows, self._error = self.target.rows, error
-        self.pairs = jax.device_get(Pairs(self.source.x, self.target.x, self.target.cond))
+        starts, ends = as_empirical(self.source), as_empirical(self.target)
+        self.pairs, self._rows, self._error = Pairs(starts.x, ends.x, ends.cond), ends.rows, error
 
     def blocks(self, seed: int, numbers: range) -> tuple[Pairs, PairInfo]:
         generators = (keys.generator(keys.derive(seed, number)) for number in numbers)

@@ -8,14 +8,14 @@ import numpy as np
 
 from rectified import keys
 from rectified.couplings.minibatch import pair_blocks
-from rectified.data.distributions import Distribution, Draw, Empirical, sample_given
+from rectified.data.distributions import Distribution, Empirical, sample_given
 from rectified.devices import ahead, host_cores
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
 from rectified.flows.solvers import Solver
 from rectified.keys import Key
 from rectified.ot.matchers import Exact, Matcher
-from rectified.pairs import PairInfo, Pairs, concatenate, take
+from rectified.pairs import Draw, PairInfo, Pairs, concatenate, take
 
 
 def _available(distribution: Distribution, n: int) -> int:
@@ -82,8 +82,8 @@ class Renewal:
     """How each reflow round gets its pool of pairs.
 
     A flow trained only on its predecessor's pairs inherits that flow's errors and adds its own.
-    So round `k` renews a share `1 / k` of the pool: every earlier flow keeps an equal say, and the
-    whole pool is re-paired in new blocks.
+    So round `k` renews only a share `1 / k^2` of the pool, whose sum is finite: the drift stays
+    bounded over any number of rounds. The whole pool is then re-paired in new blocks.
 
     Attributes:
         pairs: The size of the pool, where the data has that many points.
@@ -122,7 +122,7 @@ class Renewal:
             pool = generate(self.pairs, **settings)
         else:
             n, generator = len(pool.x0), keys.generator(mix_key)
-            fresh = generate(-(-n // round), **settings)
+            fresh = generate(-(-n // round**2), **settings)
             kept = take(pool, generator.permutation(n)[len(fresh.x0) :])
             pool = take(concatenate([kept, fresh]), generator.permutation(n))
         if self.repair is None:

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.data.distributions import Draw, as_source_and_target, sample_given
+from rectified.data.distributions import as_source_and_target, sample_given
 from rectified.errors import InputError
 from rectified.keys import Key
+from rectified.ot.assignment import require_solvable
 from rectified.ot.costs import as_cost, pose
 from rectified.ot.matchers import Exact, Independent, Matcher, gather, match
-from rectified.pairs import PairInfo, Pairs, concatenate
+from rectified.pairs import Draw, PairInfo, Pairs, concatenate
 
 _STACKED_ENTRIES = 1 << 22  # of cost matrices, in one vmapped solve
 
@@ -57,8 +58,7 @@ class Minibatch:
         block_size: int = 1024,
         cost: Any = None,
     ) -> None:
-        if block_size < 1:
-            raise InputError(f"block_size must be at least 1, not {block_size}")
+        require_solvable(block_size)
         if hasattr(as_cost(cost).between, "shape"):
             raise InputError("a cost matrix describes one block: pass it to rf.pair instead")
         self.source, self.target = as_source_and_target(source, target, cond, source_cond)

@@ -11,14 +11,14 @@ from threadpoolctl import threadpool_limits
 from rectified import keys
 from rectified.conditions import continuous_columns, label_columns, rows_by_class
 from rectified.couplings.coupling import describe_pairs
-from rectified.data.distributions import Draw, Empirical, as_source_and_target, sample_given
+from rectified.data.distributions import Empirical, as_source_and_target, sample_given
 from rectified.devices import ahead, host_cores
 from rectified.errors import InputError, SolverError
 from rectified.keys import Key
 from rectified.ot.assignment import MAX_POINTS
 from rectified.ot.costs import as_cost, condition_coordinates, flat_points, joint_radius
 from rectified.ot.semidiscrete import Cells, mean_chi_square, sampled_potential
-from rectified.pairs import PairInfo, Pairs, concatenate, take
+from rectified.pairs import Draw, PairInfo, Pairs, concatenate, take
 
 _MIN_SOLVE = 2048  # smaller classes are repeated up to this size, where one solve tells more
 _SOLVES_PER_CHECK = 4
@@ -76,11 +76,15 @@ class SemidiscreteCoupling:
                 f"{_SOURCE_POINTS_PER_TARGET} source points per target: use exact pairing"
             )
         if self._cost.between is not None:
-            raise InputError("semidiscrete pairing takes the squared distance, of features if need be")
+            raise InputError(
+                "semidiscrete pairing takes the squared distance, of features if need be"
+            )
         self._data = self.target[self.target.rows]
         self._conditions = continuous_columns(self._cost.matched(self._data.cond))
         probe = self._features(self.source.sample(keys.derive(0), self.block_size).x)
-        self._cond_weight = self._cost.cond_weight * joint_radius(probe, self._features(self._data.x)) ** 2
+        self._cond_weight = (
+            self._cost.cond_weight * joint_radius(probe, self._features(self._data.x)) ** 2
+        )
         points = self._coordinates(self._data)
         self._classes = {
             label: (rows, Cells(points[rows])) for label, rows in self._groups(self._data).items()
@@ -93,7 +97,9 @@ class SemidiscreteCoupling:
         points, values = self._features(draw.x), continuous_columns(self._cost.matched(draw.cond))
         if values is None:
             return points
-        return np.hstack([points, condition_coordinates(values, self._conditions, self._cond_weight)])
+        return np.hstack(
+            [points, condition_coordinates(values, self._conditions, self._cond_weight)]
+        )
 
     def _groups(self, draw: Draw) -> dict[tuple[Any, ...], np.ndarray]:
         labels = label_columns(self._cost.matched(draw.cond))

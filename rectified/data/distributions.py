@@ -3,27 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
 from rectified import keys
 from rectified.conditions import as_conditions, class_name, label_columns, rows_by_class
-from rectified.devices import Array
 from rectified.errors import InputError
 from rectified.keys import Key
-from rectified.pairs import take
+from rectified.pairs import Draw, take
 
 _REPRESENTATIVE_DRAWS = 16_384
 _CHECKED_ELEMENTS = 1 << 22
-
-
-class Draw(NamedTuple):
-    """Points of shape `(n, ...)`, and their conditions if they have any."""
-
-    x: Array
-    cond: Any = None
 
 
 @runtime_checkable

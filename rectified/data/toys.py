@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rectified import keys
-from rectified.data.distributions import Distribution, Draw
+from rectified.data.distributions import Distribution
 from rectified.keys import Key
+from rectified.pairs import Draw
 
 
 def _blurred(points: np.ndarray, noise: float, generator: np.random.Generator) -> np.ndarray:
@@ -23,7 +24,9 @@ class EightGaussians:
     def sample(self, key: Key, n: int) -> Draw:
         generator = keys.generator(key)
         angle = generator.integers(8, size=n) * np.pi / 4
-        return Draw(_blurred(self.radius * np.c_[np.cos(angle), np.sin(angle)], self.std, generator))
+        return Draw(
+            _blurred(self.radius * np.c_[np.cos(angle), np.sin(angle)], self.std, generator)
+        )
 
 
 @dataclass(frozen=True)

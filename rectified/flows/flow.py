@@ -97,7 +97,9 @@ class Flow:
         gives them in the user's time, as a grid passed as `steps` is.
         """
         steps = self.steps if steps is None else steps
-        if self.distilled and (np.ndim(steps) or (steps, solver, inverse) != (self.steps, "euler", 0)):
+        if self.distilled and (
+            np.ndim(steps) or (steps, solver, inverse) != (self.steps, "euler", 0)
+        ):
             raise InputError(f"this flow was distilled: it takes {self.steps} forward Euler steps")
         points, start = self._points(x), float(inverse)
         if np.ndim(steps):
@@ -129,7 +131,7 @@ class Flow:
         cond: Any = None,
         solver: Solver | str = "euler",
     ) -> np.ndarray:
-        """Draw `n` points. Without `cond`, a conditional flow draws from its training conditions."""
+        """Draw `n` points. Without `cond`, a conditional flow draws training conditions."""
         if n < 1:
             raise InputError(f"cannot draw {n} points")
         source_key, cond_key = keys.split(key)
@@ -184,7 +186,9 @@ class Flow:
         leaves, examples = jax.tree.leaves(cond), jax.tree.leaves(self.conditions)
         if [leaf.size // n for leaf in leaves] != [example[0].size for example in examples]:
             shapes = [example.shape[1:] for example in examples]
-            raise InputError(f"each point's condition must have the shapes {shapes}, as in training")
+            raise InputError(
+                f"each point's condition must have the shapes {shapes}, as in training"
+            )
         for leaf, example in zip(leaves, examples, strict=True):
             if not is_continuous(example) and not is_traced(leaf):
                 _require_known(np.asarray(leaf), np.unique(example))

@@ -29,7 +29,7 @@ def standard_normal_log_density(x: Array) -> Array:
 def with_divergence(
     field: Callable[[Array], Array], x: Array, probes: Array = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`field(x)` and its divergence: exact, or Hutchinson's estimate from `probes` `(k, n, ...)`."""
+    """`field(x)` and its divergence: exact, or Hutchinson's from `probes` `(k, n, ...)`."""
     value, derivative = jax.linearize(field, x)
 
     def along(direction: Array) -> Array:
@@ -80,9 +80,13 @@ def log_likelihood(
     if probes < 1 or (key is None and probes != 1):
         raise InputError("probes must be at least 1, and needs a key")
     solver, times = as_solver(solver), time_grid(steps, inverse=True)
-    rows = jnp.zeros(len(x1)) if key is None else jax.random.key_data(jax.random.split(key, len(x1)))
+    rows = (
+        jnp.zeros(len(x1)) if key is None else jax.random.key_data(jax.random.split(key, len(x1)))
+    )
     settings = solver, 0 if key is None else probes
     stepwise = isinstance(solver, RungeKutta)
-    x0, change = run(_pull_back, velocity, x1, cond, times, *settings, extra=rows, stepwise=stepwise)
+    x0, change = run(
+        _pull_back, velocity, x1, cond, times, *settings, extra=rows, stepwise=stepwise
+    )
     require_solved(change, solver)
     return source_log_density(x0) + change

@@ -138,7 +138,9 @@ class Solution(NamedTuple):
     evaluations: Array
 
 
-def _carry(velocity: Velocity, x: Array, cond: Any, times: Array, solver: Solver, keep: bool) -> Any:
+def _carry(
+    velocity: Velocity, x: Array, cond: Any, times: Array, solver: Solver, keep: bool
+) -> Any:
     solved = solver.solve(
         lambda t, x: evaluate(velocity, t, x, cond), x, jnp.asarray(times, x.dtype), keep
     )

@@ -65,11 +65,16 @@ def assign(
     return solve(pose(x0, x1, cost), tolerance)
 
 
+def require_solvable(n: int) -> None:
+    """Refuse a block that would take too long."""
+    if not 1 <= n <= MAX_POINTS:
+        raise InputError(f"a block is limited to between 1 and {MAX_POINTS} points, not {n}")
+
+
 def solve(problem: Problem, tolerance: float = TOLERANCE) -> Assignment:
     """`assign` for a posed problem, class by class if it has labels."""
     n = problem.n
-    if n > MAX_POINTS:
-        raise InputError(f"exact pairing is limited to {MAX_POINTS} points in a block, not {n}")
+    require_solvable(n)
     if is_traced(problem):
         scalar, vector = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(), (n,)])
         permutation, ok = vector.update(dtype=np.int32), scalar.update(dtype=bool)
@@ -89,7 +94,9 @@ def _failure(n: int) -> Assignment:
 def _solve_classes(problem: Problem, tolerance: float) -> Assignment:
     (x, y, matrix, x_labels, y_labels), n = problem, problem.n
     if x_labels is None:
-        return _solve_points(x, y, tolerance) if matrix is None else _solve_matrix(matrix, tolerance)
+        return (
+            _solve_points(x, y, tolerance) if matrix is None else _solve_matrix(matrix, tolerance)
+        )
     permutation, f, g, totals = np.empty(n, np.int64), np.empty(n), np.empty(n), np.zeros(3)
     targets = rows_by_class(y_labels)
     for label, rows in rows_by_class(x_labels).items():

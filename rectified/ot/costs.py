@@ -99,7 +99,9 @@ def _checked_matrix(matrix: Any, *clouds: Any) -> Array:
     sizes = {*shape, *(len(x) for x in clouds if x is not None)}
     if len(shape) != 2 or len(sizes) != 1:
         given = f"shape {shape}" if shape else repr(matrix)
-        raise InputError(f"cost must be an ott CostFn or an n by n matrix for n points: got {given}")
+        raise InputError(
+            f"cost must be an ott CostFn or an n by n matrix for n points: got {given}"
+        )
     return flat_points(matrix)
 
 
@@ -132,7 +134,7 @@ def _under_ott_cost(problem: Problem, cost_fn: Any) -> Problem:
 
 
 def condition_coordinates(values: Array, like: Array, weight: float) -> Array:
-    """Continuous conditions, standardised so that `like` would have a squared radius of `weight`."""
+    """Continuous conditions, standardised so that `like` has a squared radius of `weight`."""
     values, like = flat_points(values), flat_points(like)
     spread = like.var(axis=0) * like.shape[1]
     return (values - like.mean(axis=0)) * (weight / (spread + (spread == 0))) ** 0.5

@@ -1,17 +1,24 @@
 """Distances between point clouds, and the plans that attain them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from rectified import keys
 from rectified.devices import Array
 from rectified.errors import InputError, SolverError
+from rectified.keys import Key
 from rectified.ot.assignment import assign
 from rectified.ot.costs import flat_points, require_matrix_fits
+from rectified.ot.gaussian import Gaussian, gaussian_wasserstein
 
 # Two close clouds have a cost thousands of times below the saving that a tolerance refers to.
 _TOLERANCE = 1e-10
+_TILE_ENTRIES = 1 << 20
 
 
 class Plan(NamedTuple):
@@ -93,15 +100,12 @@ def optimal_plan(
     return Plan(sources, targets, mass, cost, unit * log["u"], unit * log["v"])
 
 
-def line_cost(x: np.ndarray, y: np.ndarray, a: np.ndarray, b: np.ndarray, p: float) -> float:
-    """`W_p^p` between weighted points on a line, where the optimal plan matches quantiles."""
-    x_order, y_order = np.argsort(x), np.argsort(y)
-    x_levels, y_levels = np.cumsum(a[x_order]), np.cumsum(b[y_order])
-    edges = np.sort(np.r_[0, x_levels, y_levels])
-    middles = (edges[:-1] + edges[1:]) / 2
-    sources = x_order.take(np.searchsorted(x_levels, middles), mode="clip")
-    targets = y_order.take(np.searchsorted(y_levels, middles), mode="clip")
-    return float(np.diff(edges) @ np.abs(x[sources] - y[targets]) ** p)
+def _quantile_plan(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The optimal plan's sources, targets and mass between sorted points with these weights."""
+    levels = np.cumsum(a), np.cumsum(b)
+    edges = np.unique(np.r_[0, *levels])
+    sources, targets = (np.searchsorted(level[:-1], edges[:-1], side="right") for level in levels)
+    return sources, targets, np.diff(edges)
 
 
 def wasserstein(
@@ -116,5 +120,73 @@ def wasserstein(
     x, y = two_clouds(x, y)
     if x.shape[1] == 1:
         a, b = as_weights(x_weights, len(x)), as_weights(y_weights, len(y))
-        return line_cost(x[:, 0], y[:, 0], a, b, p) ** (1 / p)
+        rows, columns = np.argsort(x[:, 0]), np.argsort(y[:, 0])
+        sources, targets, mass = _quantile_plan(a[rows], b[columns])
+        return float(mass @ np.abs(x[rows[sources], 0] - y[columns[targets], 0]) ** p) ** (1 / p)
     return optimal_plan(x, y, p=p, x_weights=x_weights, y_weights=y_weights).cost ** (1 / p)
+
+
+def c_transform(potential: Array, x: Array, y: Array, p: float = 2) -> np.ndarray:
+    """`min_i |x_i - y_j|^p - potential_i` for each `y_j`: the best reply to a potential on `x`."""
+    (x, y), potential = two_clouds(x, y), np.asarray(potential)
+    if potential.shape != (len(x),):
+        raise InputError(f"the potential needs one value for each of {len(x)} points")
+    x, y = x - x.mean(axis=0), y - x.mean(axis=0)
+    tiles = np.array_split(y, min(len(y), 1 + len(x) * len(y) // _TILE_ENTRIES))
+    if p != 2:
+        return np.concatenate([(cdist(tile, x) ** p - potential).min(axis=1) for tile in tiles])
+    prices = np.square(x).sum(axis=1) - potential
+    best = np.concatenate([(prices - 2 * tile @ x.T).min(axis=1) for tile in tiles])
+    return best + np.square(y).sum(axis=1)
+
+
+def sliced_wasserstein(key: Key, x: Array, y: Array, *, directions: int = 256) -> float:
+    """The root mean square of W2 between projections on random directions, for large samples.
+
+    A shift of length `s` in `d` dimensions gives `s / sqrt(d)`.
+    """
+    x, y = two_clouds(x, y)
+    axes = keys.generator(key).normal(size=(directions, x.shape[1]))
+    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+    sources, targets, mass = _quantile_plan(as_weights(None, len(x)), as_weights(None, len(y)))
+    gaps = (np.sort(x @ axis)[sources] - np.sort(y @ axis)[targets] for axis in axes)
+    return float(np.mean([mass @ np.square(gap) for gap in gaps]) ** 0.5)
+
+
+def frechet_distance(x: Array, y: Array) -> float:
+    """W2 between the Gaussians with the samples' means and covariances. FID is its square."""
+    return gaussian_wasserstein(*map(Gaussian.of, two_clouds(x, y)))
+
+
+def sinkhorn_divergence(x: Array, y: Array, epsilon: float) -> float:
+    """`OT_e(x, y) - (OT_e(x, x) + OT_e(y, y)) / 2`, which tends to the squared W2 as `e` falls.
+
+    `epsilon` is absolute, in squared units of the data, so values compare between samples.
+    """
+    from ott.geometry.pointcloud import PointCloud  # ott is slow to import
+    from ott.tools.sinkhorn_divergence import sinkhorn_divergence as solve
+
+    x, y = two_clouds(x, y)
+    if not epsilon > 0:
+        raise InputError(f"epsilon must be positive, not {epsilon}")
+    require_matrix_fits(max(len(x), len(y)))
+    # The shift between the means adds its square exactly, and would cancel in float32.
+    clouds = (jnp.asarray((points - points.mean(axis=0)) / epsilon**0.5) for points in (x, y))
+    with jax.default_matmul_precision("highest"):
+        value, out = solve(
+            PointCloud, *clouds, epsilon=1.0, solve_kwargs={"max_iterations": 20_000}
+        )
+    if not all(out.converged):
+        raise SolverError("Sinkhorn did not converge: raise epsilon, or use rf.wasserstein")
+    return float(value) * epsilon + float(np.square(x.mean(axis=0) - y.mean(axis=0)).sum())
+
+
+def quantile_map(x: Array, y: Array) -> Callable[[Array], np.ndarray]:
+    """The Monge map on a line, from samples: the monotone map that matches quantiles."""
+    x, y = two_clouds(x, y)
+    if x.shape[1] != 1:
+        raise InputError(f"a quantile map needs points on a line, not in {x.shape[1]} dimensions")
+    knots = [
+        (np.sort(points[:, 0]), (np.arange(len(points)) + 0.5) / len(points)) for points in (x, y)
+    ]
+    return lambda points: np.interp(np.interp(points, *knots[0]), *knots[1][::-1])

@@ -43,7 +43,9 @@ class Cells:
         """The index of each point's partner."""
         origin = x.mean(axis=0, dtype=np.float64)
         prices = np.einsum("jk,jk->j", self._centred, self._centred)
-        prices -= 2 * self._centred @ (origin - self._centre) + np.bincount(self._cell, g) / self._sizes
+        prices -= (
+            2 * self._centred @ (origin - self._centre) + np.bincount(self._cell, g) / self._sizes
+        )
         prices, x = (prices - prices.min()).astype(np.float32), (x - origin).astype(np.float32)
         stride, cells = max(_TILE_ROWS, _TILE_ENTRIES // len(prices)), np.empty(len(x), np.int64)
         for start in range(0, len(x), stride):

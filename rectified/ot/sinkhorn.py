@@ -10,11 +10,14 @@ from ott.problems.linear.linear_problem import LinearProblem
 from ott.solvers.linear.acceleration import Momentum
 from ott.solvers.linear.sinkhorn import Sinkhorn
 
+from rectified.devices import Array
 from rectified.keys import Key
 
 _STAGE = 40  # iterations between two rebuilds of the kernel
 _CHECK_EVERY = 5
 _MOMENTUM = 1.6
+_SPAN = 150  # epsilons that the potentials may cover in the first stage
+_SHARPEN = 4
 
 
 class Plan(NamedTuple):
@@ -35,48 +38,62 @@ class _FixedKernel(Geometry):
         return jnp.matmul(*operands, precision="highest")
 
 
+class _Stage(NamedTuple):
+    f: jax.Array
+    g: jax.Array
+    epsilon: jax.Array
+    momentum: jax.Array
+    error: jax.Array
+    iterations: jax.Array
+
+
 def balanced_plan(costs: jax.Array, epsilon: float, tolerance: float, max_iterations: int) -> Plan:
     """The entropic plan between uniform weights. An infinite cost forbids a pair.
 
     Scaling a kernel is several times faster than working with logarithms, but overflows. So ott
-    runs in stages, each warm-started on a kernel that has absorbed the potentials so far.
+    runs in stages, each warm-started on a kernel that has absorbed the potentials so far. If the
+    costs span too many epsilons for one stage, the first stages take a larger epsilon.
     """
-    n = len(costs)
+    n, length = len(costs), min(_STAGE, max_iterations)
 
-    def stage(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        f, g, _, iterations, momentum = state
-        kernel = jnp.exp((f[:, None] + g - costs) / epsilon)
+    def advance(stage: _Stage) -> _Stage:
+        f, g, blur, momentum, _, iterations = stage
+        kernel = jnp.exp((f[:, None] + g - costs) / blur)
         out = Sinkhorn(
             lse_mode=False,
             threshold=tolerance / 2,  # ott checks one marginal, and momentum leaves both inexact
             inner_iterations=_CHECK_EVERY,
-            max_iterations=_STAGE,
+            max_iterations=length,
             momentum=Momentum(value=momentum),
         )(LinearProblem(_FixedKernel(kernel_matrix=kernel, epsilon=1.0)))
-        u, v = jnp.exp(out.f), jnp.exp(out.g)
+        v = jnp.exp(out.g)
         u = 1 / (n * jnp.matmul(kernel, v, precision="highest"))
         error = jnp.abs(v * jnp.matmul(u, kernel, precision="highest") - 1 / n).sum()
-        steps = epsilon * jnp.log(u), epsilon * out.g
-        sound = jnp.isfinite(error + steps[0].sum() + steps[1].sum())
-        f, g = jax.lax.cond(
-            sound, lambda: (f + steps[0], g + steps[1]), lambda: _log_iteration(costs, g, epsilon)
+        moved = f + blur * jnp.log(u), g + blur * out.g
+        sound = jnp.isfinite(error + moved[0].sum() + moved[1].sum())
+        f, g = jax.lax.cond(sound, lambda: moved, lambda: _log_iteration(costs, g, blur))
+        return _Stage(
+            f,
+            g,
+            jnp.where(sound, jnp.maximum(blur / _SHARPEN, epsilon), blur),
+            jnp.where(sound, _MOMENTUM, 1.0),  # momentum can diverge far from the solution
+            jnp.where(sound & (blur <= epsilon), error, 2.0),
+            iterations + length,
         )
-        # Momentum can diverge far from the solution.
-        momentum = jnp.where(sound, jnp.where(iterations > 0, 1.8, _MOMENTUM), 1.0)
-        return f, g, jnp.where(sound, error, 2.0), iterations + _STAGE, momentum
 
-    def unfinished(state: tuple[jax.Array, ...]) -> jax.Array:
-        f, _, error, iterations, _ = state
-        return (error > tolerance) & (iterations < max_iterations) & jnp.isfinite(f).all()
+    def unfinished(stage: _Stage) -> jax.Array:
+        within_budget = stage.iterations < max_iterations
+        return (stage.error > tolerance) & within_budget & jnp.isfinite(stage.f).all()
 
     f = costs.min(axis=1)
     g = (costs - f[:, None]).min(axis=0)
-    start = f, g, jnp.array(2.0, f.dtype), jnp.array(0), jnp.array(_MOMENTUM, f.dtype)
-    f, g, error, *_ = jax.lax.while_loop(unfinished, stage, start)
-    return Plan(jnp.exp((f[:, None] + g - costs) / epsilon), f, g, error)
+    blur = jnp.maximum(jnp.maximum(jnp.ptp(f), jnp.ptp(g)) / _SPAN, epsilon)
+    start = _Stage(f, g, blur, jnp.array(_MOMENTUM), jnp.array(2.0, f.dtype), jnp.array(0))
+    f, g, blur, _, error, _ = jax.lax.while_loop(unfinished, advance, start)
+    return Plan(jnp.exp((f[:, None] + g - costs) / blur), f, g, error)
 
 
-def _log_iteration(costs: jax.Array, g: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
+def _log_iteration(costs: jax.Array, g: jax.Array, epsilon: Array) -> tuple[jax.Array, jax.Array]:
     """One iteration that cannot overflow."""
     geometry, log_weight = Geometry(costs, epsilon=epsilon), -math.log(len(costs))
     f = geometry.update_potential(jnp.zeros_like(g), g, log_weight, axis=1)

@@ -19,7 +19,15 @@ from rectified.training.recipe import Recipe
 _DISPATCH_STEPS = 100
 _DISPATCH_ELEMENTS = 1 << 22
 _LOAD_ROWS = 1 << 15
-_SHUFFLE, _TIMES = range(2)
+_SHUFFLE, _TIMES, _NOISE = range(3)
+
+
+class Batches(NamedTuple):
+    """What several steps train on. The first axis counts steps."""
+
+    pairs: Pairs  # in the frame
+    t: Array
+    key: Array  # for paths with noise
 
 
 class Dispatch(NamedTuple):
@@ -27,8 +35,7 @@ class Dispatch(NamedTuple):
 
     start: int
     stop: int
-    pairs: Pairs  # leaves of shape (steps, batch, ...), in the frame
-    t: Array
+    batches: Batches
     info: PairInfo
 
 
@@ -79,7 +86,9 @@ def dispatches(
                 lambda leaf: np.resize(leaf, (steps, batch, *leaf.shape[1:])),
                 (chosen, np.asarray(t, np.float32)),
             )
-            yield Dispatch(first, stop, *jax.device_put(arrays, split_rows(batch, axis=1)), infos)
+            noise = keys.split(keys.derive(seed, _NOISE, first), steps)
+            pairs, t = jax.device_put(arrays, split_rows(batch, axis=1))
+            yield Dispatch(first, stop, Batches(pairs, t, noise), infos)
 
     with closing(ahead(load, numbers, host_cores())) as loads:
         stream = cut(stretches(loads))

@@ -8,12 +8,23 @@ import numpy as np
 
 from rectified import keys
 from rectified.conditions import label_columns, rows_by_class
-from rectified.data.distributions import Distribution, Draw, Empirical, hold_out, sample_given
+from rectified.data.distributions import Distribution, Empirical, hold_out, sample_given
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame
 from rectified.geometry.straightness import Measures
 from rectified.keys import Key
 from rectified.ot.distances import wasserstein
+from rectified.pairs import Draw
+
+TITLES = {
+    "round": "round",
+    "straightness": "straightness",
+    "transport_cost": "transport cost",
+    "kinetic_energy": "kinetic energy",
+    "w2_one_step": "W2, one step",
+    "w2_many_steps": "W2, many steps",
+    "w2_floor": "W2, true samples",
+}
 
 _POINTS = 2048
 _RK4_STEPS = 24
@@ -54,13 +65,22 @@ def _distance(points: np.ndarray, target: Draw) -> float:
     return (sum(squares) / len(points)) ** 0.5
 
 
+def about_source_mean(flow: Flow, held_out: HeldOut, n: int = _POINTS) -> Measures:
+    """The measures of `n` held-out paths, shifted to where float32 suffices whatever the offset."""
+    origin = flow.frame.source.mean
+    local = Frame(*(end._replace(mean=end.mean - origin) for end in flow.frame))
+    x0, cond = jax.tree.map(lambda leaf: leaf[:n], (held_out.source.x, held_out.target.cond))
+    times = local.outer_time(np.linspace(0, 1, _RK4_STEPS + 1))
+    return Measures(replace(flow, frame=local).velocity, x0 - origin, cond, times)
+
+
 def evaluate_flow(flow: Flow, held_out: HeldOut) -> dict[str, Any]:
     """Straightness, transport cost and kinetic energy, and W2 to the target, in the user's units.
 
     `w2_floor` is the distance between two true samples, which no flow can be expected to beat.
     A distilled flow has only its Euler steps, so `w2_many_steps` takes those.
     """
-    x0, cond, (source, target) = held_out.source.x, held_out.target.cond, flow.frame
+    x0, cond = held_out.source.x, held_out.target.cond
     one_step = replace(flow, distilled=False).transport(x0, steps=1, cond=cond)
     if flow.distilled:
         path = flow.solve(x0, cond=cond, trajectory=True)
@@ -70,14 +90,15 @@ def evaluate_flow(flow: Flow, held_out: HeldOut) -> dict[str, Any]:
         cost = np.square(moves.sum(axis=0)).sum(axis=1).mean()
         straightness = max(energy - cost, 0)
     else:
-        # About the source's mean, where float32 is fine enough whatever the data's offset.
-        local = Frame(*(end._replace(mean=end.mean - source.mean) for end in (source, target)))
-        velocity, times = replace(flow, frame=local).velocity, np.linspace(0, 1, _RK4_STEPS + 1)
-        measures = Measures(velocity, x0 - source.mean, cond, local.outer_time(times))
-        x1 = np.asarray(measures.x1) + source.mean
+        measures = about_source_mean(flow, held_out)
+        x1 = np.asarray(measures.x1) + flow.frame.source.mean
         straightness, energy, cost = (
             jax.device_get(estimate).mean
-            for estimate in (measures.straightness, measures.kinetic_energy, measures.transport_cost)
+            for estimate in (
+                measures.straightness,
+                measures.kinetic_energy,
+                measures.transport_cost,
+            )
         )
     return {
         "straightness": float(straightness),

@@ -24,11 +24,11 @@ from rectified.flows.paths import Path, interpolate
 from rectified.flows.times import Grid
 from rectified.flows.velocity import evaluate
 from rectified.pairs import Pairs, take
-from rectified.training.batches import dispatches
+from rectified.training.batches import Batches, dispatches
 from rectified.training.losses import Loss
 from rectified.training.recipe import Recipe
 
-Callback = Callable[[dict[str, Any]], None]
+Callback = Callable[[dict[str, Any]], object]
 
 _FRAME_ELEMENTS = 1 << 23
 
@@ -60,28 +60,31 @@ class _Step(NamedTuple):
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _train(
-    how: _Step, state: State, pairs: Pairs, t: Array, rates: Array, count: Array, ema: Array
+    how: _Step, state: State, batches: Batches, rates: Array, count: Array, ema: Array
 ) -> tuple[State, jax.Array]:
     """Take the first `count` steps of a dispatch, and return their losses."""
 
-    def objective(params: Any, others: Any, batch: Pairs, t: Array) -> tuple[jax.Array, Any]:
+    def objective(params: Any, others: Any, batch: Batches) -> tuple[jax.Array, Any]:
+        (x0, x1, cond), t, key = batch
         model = nnx.merge(how.graph, params, others, copy=True)
-        x, wanted = interpolate(how.path, t, batch.x0, batch.x1)
-        loss = jnp.mean(how.loss(evaluate(model, t, x, batch.cond), wanted))
+        x, wanted = interpolate(how.path, t, x0, x1, key)
+        loss = jnp.mean(how.loss(evaluate(model, t, x, cond), wanted))
         return loss, nnx.split(model, nnx.Param, ...)[2]
 
     def step(k: Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         (number, params, average, others, optimizer), losses = carry
-        batch = jax.tree.map(lambda leaf: leaf[k], pairs)
+        batch = jax.tree.map(lambda leaf: leaf[k], batches)
         gradient_of = jax.value_and_grad(objective, has_aux=True)
-        (loss, others), gradients = gradient_of(params, others, batch, t[k])
+        (loss, others), gradients = gradient_of(params, others, batch)
         updates, optimizer = how.optimizer.update(gradients, optimizer, params)
         params = optax.apply_updates(params, optax.tree.scale(rates[k], updates))
         # Warmed up, or a short run would end near its initial weights.
-        average = optax.incremental_update(params, average, jnp.maximum(1 - ema, 20 / (number + 20)))
+        average = optax.incremental_update(
+            params, average, jnp.maximum(1 - ema, 20 / (number + 20))
+        )
         return State(number + 1, params, average, others, optimizer), losses.at[k].set(loss)
 
-    state, losses = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(len(t))))
+    state, losses = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(len(rates))))
     # The last update can ruin the weights after the last loss was seen.
     losses = losses.at[count - 1].add(0 * optax.tree.sum(state.average))
     return jax.lax.with_sharding_constraint((state, losses), replicated())
@@ -145,9 +148,9 @@ def fit(
     # Blocks are solved one to a thread, so threads inside BLAS would only spin.
     with closing(stream), threadpool_limits(1, "blas"):
         asked = time.perf_counter()
-        for start, stop, pairs, t, info in stream:
-            received, rates = time.perf_counter(), recipe.rates(start, len(t))
-            state, losses = _train(how, state, pairs, t, rates, stop - start, recipe.ema)
+        for start, stop, batches, info in stream:
+            received, rates = time.perf_counter(), recipe.rates(start, len(batches.t))
+            state, losses = _train(how, state, batches, rates, stop - start, recipe.ema)
             losses = np.asarray(losses)[: stop - start]
             if not np.isfinite(losses).all():
                 step = start + 1 + np.argmin(np.isfinite(losses))

@@ -3,8 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from rectified.data.distributions import Distribution, as_source_and_target, poi
 from rectified.data.labels import number_classes
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
+from rectified.flows.paths import linear
 from rectified.flows.times import Grid, Uniform
 from rectified.flows.velocity import Velocity
 from rectified.nets.mlp import MLP
@@ -84,71 +85,92 @@ def reflow(
     if teacher is not None and (matcher != Exact() or block_size is not None):
         raise InputError("matcher and block_size have no effect: a teacher replaces the first fit")
     first = Recipe(**options)
-    following = replace(first, **{"times": REFLOW_TIMES, "path": Recipe.path, **(later or {})})
-    if isinstance(first.times, Grid) and rounds or isinstance(following.times, Grid) and rounds > 1:
-        raise InputError("a distilled flow cannot teach another round: distil in a run of its own")
+    following = replace(first, **{"times": REFLOW_TIMES, "path": linear, **(later or {})})
+    if any(isinstance(recipe.times, Grid) for recipe in [first, following][:rounds]):
+        raise InputError("a distilled flow cannot teach: distil in a last round of its own")
 
-    source, target, names = number_classes(*as_source_and_target(source, target, cond, source_cond))
-    data = {"source": describe_data(source), "target": describe_data(target)} if out else {}
-    source, target, held_out = split_data(keys.derive(seed, _SPLIT), source, target)
+    *data, names = number_classes(*as_source_and_target(source, target, cond, source_cond))
+    source, target, held_out = split_data(keys.derive(seed, _SPLIT), *data)
     shape, conditions = point_shape(target), conditions_of(target)
     if not isinstance(model, nnx.Module):
         model = model(shape, cond=conditions, seed=seed)
-    # A student that starts from its teacher's weights must share the teacher's coordinates.
-    inherited = isinstance(teacher, Flow) and teacher.model is model
-    frame = teacher.frame if inherited else frame_of(source, target)  # type: ignore[union-attr]
-    flow = Flow(model, source, shape, frame, conditions, names)
     if teacher is not None and not isinstance(teacher, Flow):
         teacher = Flow(teacher, source, shape, conditions=conditions)
+    # A student that starts from its teacher's weights must share the teacher's coordinates.
+    frame = teacher.frame if teacher and teacher.model is model else frame_of(source, target)
+    untrained = Flow(model, source, shape, frame, conditions, names)
     couple = _first_coupling(source, target, matcher, block_size, cost)
+    plan = _Rounds(target, held_out, couple, first, following, renewal, cost, seed, callback)
+    if out is None:
+        return plan.train(untrained, teacher, rounds)
 
-    with ExitStack() as stack:
-        run = None
-        if out is not None:
-            pairing = {"matcher": matcher, "block_size": block_size, "cost": cost}
-            recipes = {"first": first, "later": following, "renewal": renewal}
-            start = {"seed": seed, "model": model, "teacher": _behaviour(teacher, held_out)}
-            settings = data | describe(start | pairing | recipes)
-            run = stack.enter_context(open_run(Path(out), flow, settings, held_out))
-        finished = run.rounds if run else []
-        if run and rounds in finished:
+    settings = {"source": describe_data(data[0]), "target": describe_data(data[1])}
+    settings |= describe({"seed": seed, "model": model, "teacher": _behaviour(teacher, held_out)})
+    settings |= describe({"matcher": matcher, "block_size": block_size, "cost": cost})
+    settings |= describe({"first": first, "later": following, "renewal": renewal})
+    with open_run(Path(out), untrained, settings, held_out) as run:
+        if rounds in run.rounds:
             return run.flow(rounds, model)
+        return replace(plan, run=run).train(untrained, teacher, rounds)
 
-        def report(kind: str, number: int, values: dict[str, Any]) -> dict[str, Any]:
-            record = {"kind": kind, "round": number, **values}
-            if run:
-                run.log(record)
-            if callback:
-                callback(record)
-            return record
 
-        pool, pairs_from = None, teacher
+@dataclass(frozen=True)
+class _Rounds:
+    target: Distribution
+    held_out: HeldOut
+    couple: Callable[[Run | None], Coupling]
+    first: Recipe
+    following: Recipe
+    renewal: Renewal
+    cost: Any
+    seed: int
+    callback: Callback | None
+    run: Run | None = None
+
+    def train(self, flow: Flow, teacher: Flow | None, rounds: int) -> Flow:
+        pool = None
         for number in range(teacher is not None, rounds + 1):
-            began, key = time.perf_counter(), keys.derive(seed, _PAIRS, number)
-            # The pool builds on the one before, so a resumed run makes them all again.
-            if pairs_from is not None:
-                pool, error = renewal.renew(key, pairs_from, source, target, pool, number, cost)
-            if run and number in finished:
-                flow = pairs_from = run.flow(number, model)
-                continue
-            with Progress(run, number) if run else nullcontext() as progress:
-                fitted = fit(
-                    flow.model,
-                    couple(run) if pool is None else Given(pool, error),
-                    seed=int(keys.derive(seed, _FIT, number)[0]),
-                    frame=frame,
-                    callback=partial(report, "step", number),
-                    checkpoints=progress,
-                    **vars(following if number else first),
-                )
-            steps = fitted.steps if fitted.distilled or number == 0 else 1
-            flow = replace(flow, model=fitted.model, steps=steps, distilled=fitted.distilled)
-            measured = evaluate_flow(flow, held_out) | {"seconds": time.perf_counter() - began}
-            metrics = (*flow.metrics, report("round", number, measured))
-            flow = pairs_from = replace(flow, metrics=metrics)
-            if run:
-                finish_round(run, number, flow)
-    return flow
+            began, key = time.perf_counter(), keys.derive(self.seed, _PAIRS, number)
+            # Each pool builds on the one before, so a resumed run makes them all again.
+            if teacher is not None:
+                ends = flow.source, self.target
+                pool, error = self.renewal.renew(key, teacher, *ends, pool, number, self.cost)
+            if self.run and number in self.run.rounds:
+                flow = self.run.flow(number, flow.model)
+            else:
+                coupling = self.couple(self.run) if pool is None else Given(pool, error)
+                flow = self._finish(number, self._fit(number, flow, coupling), began)
+            teacher = flow
+        return flow
+
+    def _fit(self, number: int, flow: Flow, coupling: Coupling) -> Flow:
+        with Progress(self.run, number) if self.run else nullcontext() as progress:
+            fitted = fit(
+                flow.model,
+                coupling,
+                seed=int(keys.derive(self.seed, _FIT, number)[0]),
+                frame=flow.frame,
+                callback=partial(self._report, "step", number),
+                checkpoints=progress,
+                **vars(self.following if number else self.first),
+            )
+        steps = fitted.steps if fitted.distilled or number == 0 else 1
+        return replace(flow, model=fitted.model, steps=steps, distilled=fitted.distilled)
+
+    def _finish(self, number: int, flow: Flow, began: float) -> Flow:
+        measured = evaluate_flow(flow, self.held_out) | {"seconds": time.perf_counter() - began}
+        record = self._report("round", number, measured)
+        if self.run:
+            finish_round(self.run, number, flow)
+        return replace(flow, metrics=(*flow.metrics, record))
+
+    def _report(self, kind: str, number: int, values: dict[str, Any]) -> dict[str, Any]:
+        record = {"kind": kind, "round": number, **values}
+        if self.run:
+            self.run.log(record)
+        if self.callback:
+            self.callback(record)
+        return record
 
 
 def _first_coupling(
@@ -176,7 +198,9 @@ def _first_coupling(
 
 def _behaviour(teacher: Flow | None, held_out: HeldOut) -> str | None:
     """What identifies a teacher of any kind: its answers."""
-    return teacher and digest(teacher.transport(held_out.source.x, steps=1, cond=held_out.target.cond))
+    return teacher and digest(
+        teacher.transport(held_out.source.x, steps=1, cond=held_out.target.cond)
+    )
 
 
 def distill(flow: Flow, target: Any, *, to_steps: int = 1, **settings: Any) -> Flow:

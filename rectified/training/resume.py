@@ -40,12 +40,15 @@ def open_run(path: Path, untrained: Flow, settings: Any, held_out: HeldOut) -> I
             stack.enter_context(FileLock(path / _LOCK, timeout=0))
         except Timeout:
             raise RunError(f"another process is writing to {path}") from None
-        if not (path / "run.json").exists():
+        run = Run(path)  # read again, now that nobody else can write
+        if run.rounds or any((path / "progress").glob("*/*")):
+            given = json.loads(json.dumps(settings))
+            if difference := first_difference(run.manifest["settings"], given):
+                raise RunError(f"{path} holds another run ({difference}): choose a new directory")
+        else:  # nothing was learnt yet, so other settings may take the directory over
+            for name in ("data.npz", "potentials.npz"):
+                (path / name).unlink(missing_ok=True)
             run.write_manifest(untrained, settings)
-        difference = first_difference(run.manifest["settings"], json.loads(json.dumps(settings)))
-        if difference:
-            raise RunError(f"{path} holds another run ({difference}): choose a new directory")
-        if not (path / "data.npz").exists():
             run.write_data(untrained, held_out)
         yield run
 

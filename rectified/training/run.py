@@ -12,18 +12,13 @@ import jax
 import numpy as np
 from flax import nnx
 
-from rectified.data.distributions import (
-    Distribution,
-    Draw,
-    Normal,
-    as_distribution,
-    as_empirical,
-)
+from rectified.data.distributions import Distribution, Normal, as_distribution, as_empirical
 from rectified.data.toys import EightGaussians, Moons, SCurve
 from rectified.errors import InputError, RunError
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame, Scaling
 from rectified.nets.catalogue import build_network, describe_network
+from rectified.pairs import Draw
 from rectified.training.evaluation import HeldOut
 from rectified.training.settings import describe
 from rectified.training.storage import (
@@ -50,6 +45,10 @@ class Run:
     """Reads and writes the parts of one run directory."""
 
     path: Path
+
+    def __post_init__(self) -> None:
+        if "\\" in self.path.resolve().as_posix():  # Orbax would write the weights elsewhere
+            raise RunError(f"the path of a run cannot contain a backslash: {self.path.resolve()}")
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -156,7 +155,11 @@ def _named_source(type: str, **settings: Any) -> Distribution:
 
 def _round_tree(flow: Flow) -> dict[str, Any]:
     weights = nnx.to_pure_dict(nnx.state(flow.model))
-    return {"weights": weights, "steps": np.array(flow.steps), "distilled": np.array(flow.distilled)}
+    return {
+        "weights": weights,
+        "steps": np.array(flow.steps),
+        "distilled": np.array(flow.distilled),
+    }
 
 
 def load(

@@ -35,7 +35,7 @@ def describe_data(data: Distribution) -> dict[str, Any]:
 
 
 def describe(value: Any, depth: int = 0) -> Any:
-    """`value` as JSON. A function counts with what it closes over, as optax's settings are there."""
+    """`value` as JSON. A function counts with its closure, where optax keeps its settings."""
     inner = partial(describe, depth=depth + 1)
     if value is None or isinstance(value, bool | int | float | str):
         return value

@@ -78,7 +78,7 @@ def load_checkpoint(path: Path, like: Any) -> Any:
         have, need = (np.shape(t[name]) if name in t else "absent" for t in (stored, wanted))
         if have != need:
             raise RunError(
-                f"{path} holds another architecture: {name} is {have} there, and {need} in the model"
+                f"{path} holds another architecture: {name} is {have} there and {need} here"
             )
     leaves, structure = jax.tree.flatten(like)
     return structure.unflatten(

@@ -6,11 +6,13 @@ import numpy as np
 
 from rectified.devices import Array
 
+Projection = Callable[[Array], np.ndarray]
 
-def plane_of(*clouds: Array) -> Callable[[Array], np.ndarray]:
+
+def plane_of(*clouds: Array) -> Projection:
     """A map from points `(n, ...)` to `(n, 2)`: the clouds' two leading principal axes.
 
-    Points in the plane stay as they are, and points on a line get a second coordinate of zero.
+    Points in the plane stay as they are.
     """
     flat = np.concatenate([np.reshape(cloud, (len(cloud), -1))[:2048] for cloud in clouds])
     d = flat.shape[1]

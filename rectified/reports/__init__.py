@@ -1,0 +1,1 @@
+"""Figures and pages drawn from run directories: where training meets `viz`."""

@@ -1,0 +1,164 @@
+"""One self-contained HTML page on a run, or on several side by side."""
+
+import base64
+import io
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+
+from rectified import keys, viz
+from rectified.errors import InputError
+from rectified.flows.flow import Flow
+from rectified.geometry import optimality
+from rectified.geometry.accuracy import solver_errors
+from rectified.geometry.straightness import Measures
+from rectified.reports.rounds import rounds_figure
+from rectified.training.evaluation import TITLES, about_source_mean
+from rectified.training.run import Run
+from rectified.viz.images import is_image
+from rectified.viz.style import axes_or_new
+
+_POINTS = 1024
+
+
+def _embedded(picture: Figure | Path) -> str:
+    if isinstance(picture, Path):
+        return base64.b64encode(picture.read_bytes()).decode()
+    picture.savefig(buffer := io.BytesIO(), format="png", dpi=150, bbox_inches="tight")
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield name, value
+        return
+    for key, item in value.items():
+        yield from _flattened(item, name if key == "type" else f"{name}.{key}".lstrip("."))
+
+
+class _Subject:
+    """One run on the page. Its last flow is analysed if it can be rebuilt and is a true ODE."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.name = run, str(run.path)
+        self.settings = dict(_flattened(run.manifest["settings"] or {}))
+        self.metrics = [record for record in run.records("round") if record["round"] in run.rounds]
+        if not self.metrics:
+            raise InputError(f"{run.path} has no evaluated round to report on")
+        self.flow: Flow | None = run.flow() if run.manifest["network"] else None
+
+    @cached_property
+    def measures(self) -> Measures | None:
+        if self.flow is None or self.flow.distilled:
+            return None
+        held_out = self.run.held_out
+        return about_source_mean(self.flow, held_out, _POINTS)
+
+    @cached_property
+    def geometry(self) -> dict[str, str]:
+        if (m := self.measures) is None:
+            return {}
+        estimates = {"straightness": m.straightness, "curvature": m.curvature}
+        estimates["time variation"] = m.time_variation
+        twist = optimality.jacobian_asymmetry(
+            keys.derive(0), m.velocity, m.x0, cond=m.cond, steps=m.steps
+        )
+        shares = {"asymmetry of the Jacobian": twist}
+        if m.cond is None and len(m.x0) > 1:  # paths of different conditions may cross freely
+            shares["saving from re-pairing"] = optimality.repairing_saving(m.x0, m.x1)
+            shares["couples that are not monotone"] = optimality.monotonicity_violations(m.x0, m.x1)
+            shares["couples that cross"] = optimality.crossings(m.x0, m.x1)
+        cells = {name: f"{e.mean:.3g} ± {e.standard_error:.1g}" for name, e in estimates.items()}
+        return cells | {name: f"{100 * share:.2g}%" for name, share in shares.items()}
+
+    @property
+    def pictures(self) -> Iterator[tuple[str, str]]:
+        stored = self.run.path / "trajectories.png"
+        if self.flow or stored.exists():
+            projected = " Points are projected on their two leading principal axes."
+            caption = "Held-out points." + projected * int(np.prod(self.run.manifest["shape"]) > 2)
+            yield _embedded(rounds_figure(self.run) if self.flow else stored), caption
+        if self.flow and is_image(self.flow.shape):
+            real, figure = self.run.held_out.target.x, Figure(figsize=(12, 3))
+            samples = self.flow.sample(keys.derive(0), 64)
+            viz.plot_images(
+                samples, columns=16, limits=(real.min(), real.max()), ax=figure.subplots()
+            )
+            yield _embedded(figure), f"Samples, by {self.flow.steps} Euler step(s)."
+
+
+def _by_round(subjects: list[_Subject]) -> Figure:
+    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    names = ("straightness", "transport_cost", "w2_one_step")
+    for name, ax in zip(names, figure.subplots(1, 3), strict=True):
+        for subject in subjects:
+            viz.plot_rounds(subject.metrics, name, label=subject.name, ax=ax)
+    if len(subjects) > 1:
+        figure.legend(
+            *ax.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+        )
+    return figure
+
+
+def _in_detail(subjects: list[_Subject]) -> Figure:
+    figure, curves = Figure(figsize=(12, 3.2), layout="constrained"), {}
+    losses, bends, errors = map(axes_or_new, figure.subplots(1, 3))
+    for colour, subject in enumerate(subjects):
+        steps, done = subject.run.records("step"), 0
+        for number in subject.run.rounds:
+            step, loss = np.transpose(
+                [(r["step"], r["loss"]) for r in steps if r["round"] == number]
+            )
+            losses.plot(done + step, loss, color=f"C{colour}")
+            done += step[-1]
+        if (m := subject.measures) and subject.flow:
+            bends.stairs(
+                m.straightness.by_time,
+                m.straightness.times,
+                baseline=None,
+                color=f"C{colour}",
+                linewidth=1.5,
+            )
+            solvers = ["euler"] if len(subjects) > 1 else ["euler", "midpoint", "rk4"]
+            warp = subject.flow.frame.outer_time
+            found = solver_errors(m.velocity, m.x0, cond=m.cond, solvers=solvers, warp=warp)
+            curves |= {f"{subject.name}, Euler": found["euler"]} if len(subjects) > 1 else found
+    losses.set(yscale="log", xlabel="optimiser step, round after round", ylabel="loss")
+    bends.set(yscale="log", xlabel="$t$", ylabel="straightness by time")
+    if curves:
+        viz.plot_solver_errors(curves, ax=errors)
+    else:
+        bends.remove()
+        errors.remove()
+    return figure
+
+
+def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+    """Write the page, by default to report.html in the first run, and return its path."""
+    if not runs:
+        raise InputError("a report needs a run directory")
+    path = Path(runs[0]) / "report.html" if out is None else Path(out)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"a report is an .html file, which {path} is not")
+    subjects = [_Subject(Run(Path(run))) for run in runs]
+    names = dict.fromkeys(name for subject in subjects for name in subject.settings)
+    settings = {name: [s.settings.get(name, "") for s in subjects] for name in names}
+    templates = Environment(loader=PackageLoader("rectified.reports", "."), autoescape=True)
+    page = templates.get_template("page.html").render(
+        subjects=subjects,
+        titles=TITLES,
+        by_round=_embedded(_by_round(subjects)),
+        in_detail=_embedded(_in_detail(subjects)),
+        measures=dict.fromkeys(name for subject in subjects for name in subject.geometry),
+        settings=settings,
+        differences={k: row for k, row in settings.items() if any(v != row[0] for v in row)},
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, "utf-8")
+    return path

@@ -1,0 +1,38 @@
+"""A run's figure of trajectories by round."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from rectified.training.run import Run
+from rectified.viz import plane_of, plot_trajectories
+
+_MAX_ROUNDS = 3
+
+
+def rounds_figure(run: Run, model: Any = None) -> Figure:
+    """The held-out paths of the first rounds and the last, then one Euler step of the last."""
+    (x0, _), (x1, cond), _ = run.held_out
+    rounds = sorted({*run.rounds[: _MAX_ROUNDS - 1], run.rounds[-1]})
+    figure = Figure(figsize=(3.3 * (len(rounds) + 1), 4), layout="compressed")
+    *panels, last = figure.subplots(1, len(rounds) + 1, sharex=True, sharey=True)
+    style: Any = {"target": x1, "project": plane_of(x0, x1)}
+    for number, ax in zip(rounds, panels, strict=True):
+        flow = run.flow(number, model)
+        solver: Any = {} if flow.distilled else {"steps": 24, "solver": "midpoint"}
+        path, measured = flow.solve(x0, cond=cond, trajectory=True, **solver), flow.metrics[-1]
+        plot_trajectories(path.trajectory, times=path.times, ax=ax, **style)
+        name = f"reflow round {number}" if number else "first fit"
+        ax.set_title(f"{name}\nstraightness {measured['straightness']:.2g}")
+    steps = flow.steps if flow.distilled else 1
+    plot_trajectories([x0, flow.transport(x0, steps=steps, cond=cond)], paths=0, ax=last, **style)
+    name = "one Euler step" if steps == 1 else f"{steps} Euler steps"
+    w2, floor = measured["w2_one_step" if steps == 1 else "w2_many_steps"], measured["w2_floor"]
+    last.set_title(f"{name}\n$W_2$ {w2:.3g} (true samples {floor:.3g})")
+    for ax in figure.axes:
+        ax.set_axis_off()
+    entries = last.get_legend_handles_labels()
+    legend = figure.legend(*entries, loc="outside lower center", ncols=3, frameon=False)
+    for handle in legend.legend_handles:
+        handle.set_sizes([30])  # type: ignore[union-attr]
+    return figure

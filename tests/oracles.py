@@ -1,0 +1,32 @@
+"""Answers that owe nothing to the library."""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+# Between these Gaussians plain reflow stops at an L2-UVP of 23.529%.
+SOURCE_COV = np.diag([9.0, 1.0])
+TARGET_COV = np.array([[5.0, 4.0], [4.0, 5.0]])
+MONGE = np.array([[0.727607, 0.485071], [0.485071, 1.697749]])
+
+
+def squared_distances(x, y):
+    x, y = (np.asarray(a, float).reshape(len(a), -1) for a in (x, y))
+    return cdist(x, y, "sqeuclidean")
+
+
+def best_permutation(x, y):
+    return linear_sum_assignment(squared_distances(x, y))[1]
+
+
+def least_cost(costs):
+    return costs[linear_sum_assignment(costs)].mean()
+
+
+def gaussians(rng, n):
+    return [rng.multivariate_normal([0, 0], cov, n) for cov in (SOURCE_COV, TARGET_COV)]
+
+
+def uvp(x, y):
+    """L2-UVP in percent of `y` as the image of `x`, between the Gaussians above."""
+    return 100 * np.square(y - x @ MONGE).sum(axis=1).mean() / np.trace(TARGET_COV)

@@ -1,0 +1,136 @@
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from oracles import gaussians
+from test_training import Custom
+
+import rectified as rf
+from rectified.training import resume
+
+DATA = gaussians(np.random.default_rng(0), 500)
+X = DATA[0][:5]
+TINY = {
+    "model": partial(rf.MLP, width=8, depth=1),
+    "steps": 250,
+    "reuse": 2,
+    "block_size": 128,
+    "rounds": 2,
+}
+
+
+def train(out, **changes):
+    return rf.reflow(*DATA, out=out, **TINY | changes)
+
+
+def records(run):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in r.items() if k not in ("waiting", "seconds")} for r in lines]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    return run, train(run)
+
+
+def test_a_moved_run_opens_at_any_round(key, finished, tmp_path):
+    run, flow = finished
+    moved = shutil.copytree(run, tmp_path / "moved")
+    np.testing.assert_array_equal(rf.load(moved).sample(key, 9), flow.sample(key, 9))
+    assert rf.load(moved).metrics == flow.metrics
+    first = train(None, rounds=0)
+    np.testing.assert_array_equal(rf.load(moved, round=0).transport(X), first.transport(X))
+    assert (moved / "trajectories.png").stat().st_size > 10_000
+    with pytest.raises(rf.RunError, match="no round 3, only 0, 1, 2"):
+        rf.load(moved, round=3)
+
+
+def test_resuming_gives_the_same_bits(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+    for stop in [(0, 200), (1, None), (2, 250)]:
+
+        def crash(record, stop=stop):
+            if (record["round"], record.get("step")) == stop:
+                raise MemoryError
+
+        with pytest.raises(MemoryError):
+            train(tmp_path, callback=crash)
+    steps = []
+    flow = train(tmp_path, callback=lambda record: steps.append(record.get("step")))
+    assert steps == [250, None]
+    np.testing.assert_array_equal(flow.transport(X), finished[1].transport(X))
+    assert records(tmp_path) == records(finished[0])
+
+
+def test_more_rounds_extend_a_run(finished, tmp_path):
+    train(tmp_path, rounds=1)
+    np.testing.assert_array_equal(train(tmp_path).transport(X), finished[1].transport(X))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"steps": 251}, "first.steps was 250 and is now 251"),
+        ({"seed": 1}, "seed was 0"),
+        ({"optimizer": optax.adam(1e-3)}, "first.optimizer"),
+        ({"cond": np.arange(500) % 2}, "target.checksum"),
+    ],
+)
+def test_other_settings_are_refused(finished, changes, message):
+    with pytest.raises(rf.RunError, match=message):
+        train(finished[0], **changes)
+
+
+def test_other_directories_and_second_writers_are_refused(tmp_path):
+    (tmp_path / "thesis.tex").write_text("precious")
+    with pytest.raises(rf.RunError, match="neither empty nor a run"):
+        train(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+    with pytest.raises(rf.RunError, match="backslash"):
+        train(tmp_path / "a\\b")
+    with pytest.raises(rf.RunError, match="another process"):
+        train(tmp_path / "run", callback=lambda _: train(tmp_path / "run"))
+
+
+def test_own_module_reloads_and_others_are_refused(tmp_path):
+    flow = rf.fit(Custom(), rf.Pairs(*DATA), steps=20)
+    rf.save(flow, tmp_path)
+    np.testing.assert_array_equal(rf.load(tmp_path, model=Custom()).transport(X), flow.transport(X))
+    with pytest.raises(rf.RunError, match="your own module"):
+        rf.load(tmp_path)
+    with pytest.raises(rf.RunError, match="another architecture"):
+        rf.load(tmp_path, model=rf.MLP(2))
+    with pytest.raises(rf.RunError, match="not empty"):
+        rf.save(flow, tmp_path)
+
+
+def test_a_damaged_round_leaves_the_others_usable(finished, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    for path in (run / "rounds" / "2").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:10])
+    with pytest.raises(rf.RunError, match="damaged"):
+        rf.load(run)
+    assert len(rf.load(run, round=1).metrics) == 2
+
+
+def test_semidiscrete_potentials_are_stored(rng, tmp_path):
+    settings = TINY | {"block_size": None, "rounds": 0, "matcher": rf.Semidiscrete()}
+    rf.reflow(None, rng.normal(size=(100, 2)), out=tmp_path, **settings)
+    with np.load(tmp_path / "potentials.npz") as stored:
+        assert stored["arr_0"].shape == (90,)
+        assert records(tmp_path)[0]["pairing_error"] == stored["arr_1"] <= 0.05
+
+
+def test_a_run_of_format_1_opens():
+    folder = Path(__file__).parent / "stored"
+    flow, expected = rf.load(folder / "format-1"), np.load(folder / "format-1.npy")
+    carried = flow.transport(expected[0], cond="b")
+    np.testing.assert_allclose(carried, expected[1], atol=1e-4)
+    assert flow.sample(jax.random.key(0), 3).shape == (3, 2)
+    assert [measured["round"] for measured in flow.metrics] == [0, 1]

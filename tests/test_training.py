@@ -1,0 +1,194 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from oracles import gaussians, uvp
+
+import rectified as rf
+from rectified.training.soap import soap
+
+SMALL = partial(rf.MLP, width=32, depth=2)
+QUICK = {
+    "model": SMALL,
+    "steps": 1000,
+    "learning_rate": 1e-2,
+    "renewal": rf.Renewal(pairs=8192, block_size=1024),
+}
+
+
+class Custom(nnx.Module):
+    def __init__(self, dtype=jnp.float32):
+        rngs = nnx.Rngs(0)
+        self.first = nnx.Linear(3, 32, param_dtype=dtype, rngs=rngs)
+        self.norm = nnx.BatchNorm(32, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.last = nnx.Linear(32, 2, param_dtype=dtype, rngs=rngs)
+
+    def __call__(self, t, x, cond=None):
+        return self.last(self.dropout(nnx.tanh(self.norm(self.first(jnp.c_[x, t])))))
+
+
+@pytest.fixture(scope="module")
+def data():
+    return gaussians(np.random.default_rng(1), 20_000)
+
+
+@pytest.fixture(scope="module")
+def crossing(data):
+    """Trained on independent pairs, so its paths bend."""
+    return rf.reflow(*data, matcher=rf.Independent(), rounds=0, **QUICK | {"steps": 3000})
+
+
+def error(flow, x, steps=1):
+    return uvp(x[:2000], flow.transport(x[:2000], steps=steps))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e3, 0), (1e-3, 1e4)])
+def test_one_step_reaches_the_monge_map(data, scale, offset):
+    flow = rf.reflow(*(x * scale + offset for x in data), rounds=1, **QUICK)
+    x, last = data[0][:2000], flow.metrics[-1]
+    assert uvp(x, (flow.transport(x * scale + offset, steps=1) - offset) / scale) < 0.2
+    assert last["transport_cost"] / scale**2 == pytest.approx(3.50758, rel=0.1)
+    assert last["straightness"] / scale**2 < 0.01
+    assert last["w2_one_step"] < 1.5 * last["w2_floor"]
+
+
+def test_plain_reflow_stalls_and_repairing_goes_on(data, crossing):
+    taught = partial(rf.reflow, *data, teacher=crossing, rounds=1)
+    plain = taught(**QUICK | {"renewal": rf.Renewal(pairs=8192, repair=None)})
+    assert error(plain, data[0]) == pytest.approx(23.529, abs=2.5)
+    assert plain.metrics[-1]["straightness"] < 0.02 * crossing.metrics[-1]["straightness"]
+    assert error(taught(**QUICK), data[0]) < 0.5
+
+
+def test_distilled_flow_lands_where_its_teacher_does(data, crossing):
+    student = rf.distill(crossing, data[1], to_steps=2, steps=1000, renewal=rf.Renewal(8192, None))
+    x = data[0][:500]
+    wanted = crossing.transport(x, steps=200)
+    assert np.square(student.transport(x) - wanted).mean() < 0.01
+    assert np.square(crossing.transport(x, steps=2) - wanted).mean() > 1
+    with pytest.raises(rf.InputError, match="distilled"):
+        student.transport(x, steps=10)
+
+
+def test_any_velocity_can_teach(data):
+    flow = rf.reflow(data[0], data[0] + 3, teacher=lambda t, x: 3 + 0 * x, rounds=1, **QUICK)
+    np.testing.assert_allclose(flow.transport(data[0][:9]), data[0][:9] + 3, atol=0.1)
+
+
+def test_gradient_field_has_a_symmetric_jacobian_and_learns(data):
+    model = rf.GradientField(2, width=32, depth=2)
+    flow = rf.fit(model, rf.Minibatch(*data), steps=500, optimizer="soap", learning_rate=1e-2)
+    jacobian = jax.jacobian(lambda x: flow.velocity(jnp.array([0.3]), x[None])[0])(jnp.ones(2))
+    assert jacobian[0, 1] == pytest.approx(float(jacobian[1, 0]), rel=1e-4)
+    assert error(flow, data[0], steps=20) < 0.3
+
+
+def test_soap_solves_a_problem_too_ill_conditioned_for_adam(rng):
+    rotation = np.linalg.qr(rng.normal(size=(16, 16)))[0]
+    design, wanted = np.logspace(0, -2, 16)[:, None] * rotation, rng.normal(size=(16, 16))
+
+    def distance_after(optimizer):
+        def step(carry, rate):
+            weights, state = carry
+            updates, state = optimizer.update(design.T @ (design @ (weights - wanted)), state)
+            return (weights + rate * updates, state), None
+
+        start = jnp.zeros((16, 16))
+        weights = jax.lax.scan(step, (start, optimizer.init(start)), jnp.linspace(0.1, 0, 600))[0][
+            0
+        ]
+        return np.square(weights - wanted).mean()
+
+    assert distance_after(soap()) < 0.2 * distance_after(optax.adam(1.0))
+
+
+def test_own_module_optimiser_and_loss(key, data):
+    model = Custom()
+    before = np.array(model.last.kernel[...])
+    flow = rf.fit(
+        model, rf.Minibatch(*data), steps=600, optimizer=optax.sgd(0.3), loss=optax.huber_loss
+    )
+    assert error(flow, data[0], steps=20) < 2
+    np.testing.assert_array_equal(model.last.kernel[...], before)
+    ends = [rf.as_distribution(x) for x in data]
+    once, again = (rf.generate_pairs(key, flow, *ends, 64) for _ in range(2))
+    np.testing.assert_array_equal(once.x1, again.x1)  # dropout is off
+    row = np.isin(once.x0[:, 0], data[0]).argmax()
+    alone = flow.transport(once.x0[[row]], steps=16, solver="rk4")
+    np.testing.assert_allclose(alone, once.x1[[row]], atol=1e-4)  # and so are batch statistics
+
+
+def test_average_follows_a_short_run_and_stays_in_float32(data):
+    pairs = rf.Pairs(data[0], data[0] + 1)
+    flow = rf.fit(
+        Custom(jnp.bfloat16), pairs, frame=rf.Frame(), steps=150, optimizer=optax.sgd(0.2)
+    )
+    assert flow.model.last.kernel.dtype == jnp.float32
+    assert np.mean(flow.transport(data[0]) - data[0]) == pytest.approx(1, abs=0.1)
+
+
+def test_classes_keep_their_shapes_through_reflow(key, rng):
+    names = rng.choice(["left", "right"], 4000)
+    target = np.where(names == "left", rng.normal(-5, 1, 4000), rng.normal(5, 0.3, 4000))
+    flow = rf.reflow(None, target, cond=names, rounds=1, **QUICK)
+    for name, mean, std in [("left", -5, 1), ("right", 5, 0.3)]:
+        y = flow.sample(key, 2000, steps=1, cond=name)
+        assert (y.mean(), y.std()) == pytest.approx((mean, std), abs=0.1)
+    assert (flow.sample(key, 2000) > 0).mean() == pytest.approx(0.5, abs=0.05)
+    with pytest.raises(rf.InputError, match="unknown label 'up'"):
+        flow.sample(key, 1, cond="up")
+    with pytest.raises(rf.InputError, match="conditional"):
+        flow.transport(np.zeros((1, 1)))
+
+
+def test_pytree_of_conditions(key, rng):
+    cond = {"sign": rng.choice([-1, 1], 4000), "place": rng.uniform(1000, 1010, 4000)}
+    target = cond["sign"] * (cond["place"] - 1000) + rng.normal(size=4000)
+    flow = rf.reflow(None, target, cond=cond, rounds=1, **QUICK)
+    y = flow.sample(key, 2000, cond={"sign": np.full(2000, -1), "place": np.full(2000, 1006.0)})
+    assert (y.mean(), y.std()) == pytest.approx((-6, 1), abs=0.25)
+
+
+def test_each_pair_serves_as_often_as_asked():
+    class Counting:
+        source = target = rf.Normal(1)
+        block_size, solved = 400, 0
+
+        def blocks(self, seed, numbers):
+            self.solved += len(numbers) * self.block_size
+            return rf.Minibatch(None, self.target, block_size=400).blocks(seed, numbers)
+
+    for reuse in (1, 4):
+        coupling = Counting()
+        rf.fit(SMALL(1), coupling, steps=800, batch_size=8, reuse=reuse)
+        assert coupling.solved == 800 * 8 / reuse
+
+
+def test_diagnostics_are_reported(data):
+    records = []
+    rf.fit(SMALL(2), rf.Minibatch(*data), steps=150, callback=records.append)
+    assert [record["step"] for record in records] == [100, 150]
+    assert records[-1]["relative_cost"] == pytest.approx(3.50758 / 20, rel=0.1)
+    assert records[-1]["pairing_error"] < 1e-6
+    assert 0 <= records[-1]["waiting"] <= 1
+
+
+def test_rounds_do_not_compile_the_step_again(data):
+    traces = []
+
+    def loss(predicted, wanted):
+        traces.append(1)
+        return (predicted - wanted) ** 2
+
+    rf.reflow(*data, rounds=2, loss=loss, later={"steps": 30}, **QUICK | {"steps": 120})
+    assert len(traces) == 1
+
+
+def test_divergence_stops_training(data):
+    with pytest.raises(rf.SolverError, match=r"not finite at step \d+.*learning rate"):
+        rf.fit(SMALL(2), rf.Pairs(*data), optimizer=optax.sgd(1e6))
