@@ -11,11 +11,14 @@ import numpy as np
 import tyro
 from matplotlib.figure import Figure
 from recording import remembered, write_table
+from scipy.spatial import KDTree
+from scipy.stats import norm, qmc
 from sklearn.datasets import make_moons, make_s_curve
 
 import rectified as rf
 
 POINTS = 10_000
+EVEN = "W2, 1 step from even normals"
 
 
 def normal(seed: int) -> np.ndarray:
@@ -73,11 +76,27 @@ def score(velocity: rf.Velocity, problem: str, seconds: float) -> dict[str, Any]
     }
 
 
+def even_normal() -> np.ndarray:
+    """Normal points without the clumps of a random sample."""
+    return norm.ppf(qmc.Halton(2, seed=0).random(POINTS)).astype(np.float32)
+
+
+def exact_map(problem: str) -> float:
+    """What the training data's own Monge map scores, extended to the nearest test points."""
+    source, target, x, y = data(problem)
+    source = even_normal() if source is None else source
+    images = target[rf.assign(source, target).permutation]
+    return rf.wasserstein(images[KDTree(source).query(x)[1]], y)
+
+
 def ours(problem: str, seed: int) -> dict[str, Any]:
     jax.clear_caches()  # every run pays for its own compilation
     began = time.perf_counter()
     flow = rf.reflow(*data(problem)[:2], seed=seed, **rf.preset("plane"))
-    return score(flow.velocity, problem, time.perf_counter() - began)
+    result = score(flow.velocity, problem, time.perf_counter() - began)
+    if problem == "normal to moons":  # whose test target has no clumps either
+        result[EVEN] = rf.wasserstein(flow.transport(even_normal(), steps=1), data(problem)[3])
+    return result
 
 
 def torchcfm_ot(problem: str) -> dict[str, Any]:
@@ -118,14 +137,14 @@ def main(out: Path = Path("runs/plane"), seeds: int = 5, peer: bool = True) -> N
 
     def rows() -> Iterator[list[Any]]:
         for problem, axes in zip(PROBLEMS, panels.T, strict=True):
-            _, train, _, test = data(problem)
-            axes[0].scatter(*test[:3000].T, s=1, color="0.3")
+            axes[0].scatter(*data(problem)[3][:3000].T, s=1, color="0.3")
             axes[0].set_title(problem)
             methods = {
                 "torchcfm": [partial(torchcfm_ot, problem)] * peer,
                 "rectified": [partial(ours, problem, seed) for seed in range(seeds)],
             }
-            yield [problem, "training set", *[rf.wasserstein(train, test)] * 2, "", "", ""]
+            best = remembered(out / f"{problem} exact.json", partial(exact_map, problem))
+            yield [problem, "exact map", best, "", "", "", ""]
             for (method, jobs), ax in zip(methods.items(), axes[1:], strict=True):
                 paths = (out / f"{problem} {method} {k}.json" for k in range(len(jobs)))
                 if runs := list(map(remembered, paths, jobs)):
@@ -134,6 +153,9 @@ def main(out: Path = Path("runs/plane"), seeds: int = 5, peer: bool = True) -> N
                     spreads = [f" ± {v.std(ddof=1):.1g}" if len(v) > 1 else "" for v in values]
                     cells = (f"{v.mean():.3g}{s}" for v, s in zip(values, spreads, strict=True))
                     yield ["", method, *cells]
+                    if EVEN in runs[0]:
+                        even = float(np.mean([run[EVEN] for run in runs]))
+                        yield ["", f"{method}, even normals", even, "", "", "", ""]
 
     write_table(out / "table.md", ["problem", "method", *columns], rows())
     for ax, label in zip(

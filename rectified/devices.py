@@ -1,10 +1,13 @@
 """Where arrays live: the data mesh, the host, and the passage between them."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from threadpoolctl import threadpool_limits
 
 Array = Any  # NumPy or JAX
 T = TypeVar("T")
@@ -46,15 +50,17 @@ def host_cores() -> int:
 def ahead(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> Generator[T]:
     """`map`, with `workers` threads running ahead of the consumer."""
     pool, pending = ThreadPoolExecutor(workers), deque[Future[T]]()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > workers:
+    # The threads already fill the cores, so more of them inside BLAS would only spin.
+    with threadpool_limits(1, "blas") if workers > 1 else nullcontext():
+        try:
+            for item in items:
+                pending.append(pool.submit(function, item))
+                if len(pending) > workers:
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def is_traced(tree: Any) -> bool:
@@ -91,21 +97,28 @@ def call_on_host(function: Callable[[Any], Any], results: Any, arguments: Any) -
 def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
     """Apply a row-wise function to a tree of arrays in bounded memory, over all devices.
 
-    Chunks have one shape, so `function` compiles once. Long results are gathered on the host.
+    Chunks have one shape, so `function` compiles once. The results are NumPy arrays if the first
+    leaf of `rows` is one.
     """
-    leaves, devices = jax.tree.leaves(rows), jax.device_count()
-    n = len(leaves[0])
-    size = devices * max(1, min(_CHUNK_ROWS, _CHUNK_ELEMENTS * n // max(leaves[0].size, 1)))
     if is_traced(rows):
         return function(rows)
-    if n <= size:
-        return function(jax.device_put(rows, split_rows(n)))
-    rows, parts = jax.tree.map(np.asarray, rows), []
+    first = jax.tree.leaves(rows)[0]
+    n, per_device = (
+        len(first),
+        np.clip(_CHUNK_ELEMENTS // math.prod(first.shape[1:]), 1, _CHUNK_ROWS),
+    )
+    size, parts = min(n, jax.device_count() * int(per_device)), []
+
+    def collected(part: Any) -> Any:
+        return part if isinstance(first, jax.Array) or is_traced(part) else jax.device_get(part)
+
+    if size == n:
+        return collected(function(jax.device_put(rows, split_rows(n))))
+    rows = jax.tree.map(np.asarray, rows)
     for start in range(0, n, size):
-        chosen = np.arange(start, start + size).clip(max=n - 1)
-        chunk = jax.tree.map(lambda leaf: leaf[chosen], rows)  # noqa: B023
+        chunk = jax.tree.map(itemgetter(np.arange(start, start + size).clip(max=n - 1)), rows)
         parts.append(function(jax.device_put(chunk, split_rows(size))))
-        if len(parts) > 1 and not is_traced(parts[-2]):
-            parts[-2] = jax.device_get(parts[-2])
-    join = jnp.concatenate if is_traced(parts) else np.concatenate
-    return jax.tree.map(lambda *pieces: join(pieces)[:n], *parts)
+        if len(parts) > 1:  # one behind, so that the devices are never idle
+            parts[-2] = collected(parts[-2])
+    parts[-1] = collected(parts[-1])
+    return jax.tree.map(lambda *pieces: namespace(pieces).concatenate(pieces)[:n], *parts)

@@ -61,4 +61,7 @@ def take(tree: Tree, rows: Array) -> Tree:
 
 def concatenate(trees: Sequence[Tree]) -> Tree:
     """Join trees row-wise on the host. Scalars count as one row."""
-    return jax.tree.map(lambda *leaves: np.concatenate([np.atleast_1d(a) for a in leaves]), *trees)
+    join = (
+        np.atleast_1d if len(trees) == 1 else lambda *leaves: np.concatenate(np.atleast_1d(*leaves))
+    )
+    return jax.tree.map(join, *trees)

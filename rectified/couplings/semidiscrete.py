@@ -6,7 +6,6 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from rectified import keys
 from rectified.conditions import continuous_columns, label_columns, rows_by_class
@@ -138,10 +137,9 @@ class SemidiscreteCoupling:
     def solution(self) -> Potentials:
         """The potentials. Assign stored ones to skip the fit."""
         g, error = np.empty(len(self._data.x)), 0.0
-        with threadpool_limits(1, "blas"):
-            for number, (rows, cells) in enumerate(self._classes.values()):
-                g[rows], class_error = self._fit_class(number, rows, cells)
-                error += class_error * len(rows) / len(g)
+        for number, (rows, cells) in enumerate(self._classes.values()):
+            g[rows], class_error = self._fit_class(number, rows, cells)
+            error += class_error * len(rows) / len(g)
         return Potentials(g, error)
 
     def _block(self, seed: int, number: int) -> tuple[Pairs, PairInfo]:

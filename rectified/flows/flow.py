@@ -18,7 +18,7 @@ from rectified.data.distributions import (
     draw_rows,
     sample_given,
 )
-from rectified.devices import Array, as_array, is_traced
+from rectified.devices import Array, as_array, is_traced, namespace
 from rectified.errors import InputError
 from rectified.flows.frame import Frame, outer_velocity
 from rectified.flows.likelihood import log_likelihood, standard_normal_log_density
@@ -39,7 +39,7 @@ class Flow:
         frame: The coordinates of `model`.
         conditions: The conditions of the training targets; `None` for an unconditional flow.
         class_names: If the labels are text, the name of each integer that the network sees.
-        steps: The number of Euler steps to take when none is given.
+        steps: The number of forward Euler steps to take when none is given. Other solves take 100.
         distilled: Whether the network was trained for exactly `steps` Euler steps.
         metrics: The held-out measures of every round up to this one.
     """
@@ -96,7 +96,8 @@ class Flow:
         Equal steps are equal in the frame, which suits ends of very different scale. `times`
         gives them in the user's time, as a grid passed as `steps` is.
         """
-        steps = self.steps if steps is None else steps
+        if steps is None:
+            steps = self.steps if solver == "euler" and not inverse else Flow.steps
         if self.distilled and (
             np.ndim(steps) or (steps, solver, inverse) != (self.steps, "euler", 0)
         ):
@@ -113,14 +114,13 @@ class Flow:
             inverse=inverse,
             trajectory=trajectory,
         )
-        if not isinstance(x, jax.Array) and not is_traced(inner):
-            inner = jax.device_get(inner)
         times = self.frame.outer_time(inner.times)
         times = times.astype(np.result_type(points.dtype, self.frame.target.scale, np.float32))
         x1, path = self.frame.at(times[-1]).outward(inner.x1), None
         if trajectory:
             path = self.frame.at(times.reshape(-1, *[1] * x1.ndim)).outward(inner.trajectory)
-        return Solution(x1.reshape(np.shape(x)), path, times, inner.evaluations)
+        x1, path = jax.tree.map(namespace(as_array(x), x1).asarray, (x1.reshape(np.shape(x)), path))
+        return Solution(x1, path, times, inner.evaluations)
 
     def sample(
         self,

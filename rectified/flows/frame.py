@@ -25,7 +25,7 @@ class Scaling(NamedTuple):
         return cls(mean.astype(dtype), np.asarray(scale, dtype))
 
     def inward(self, x: Array) -> Array:
-        return ((x - self.mean) / self.scale).astype(np.float32)
+        return ((x - self.mean) / self.scale).astype(np.float32, copy=False)
 
     def outward(self, z: Array) -> Array:
         return z * namespace(z).asarray(self.scale) + self.mean

@@ -69,6 +69,10 @@ def dispatches(
                 order = draw_rows(generator, np.arange(len(pool.x0)), stretch_rows)
                 yield pool, order[skipped if number == first_stretch else 0 :], info
 
+    def by_step(leaf: np.ndarray) -> np.ndarray:
+        shape = steps, batch, *leaf.shape[1:]
+        return leaf.reshape(shape) if len(leaf) == steps * batch else np.resize(leaf, shape)
+
     def cut(stream: Iterator[Any]) -> Iterator[Dispatch]:
         order = np.empty(0)
         for first in range(start, recipe.steps, steps):
@@ -82,10 +86,7 @@ def dispatches(
                 missing -= len(rows)
             chosen, infos = concatenate(parts)
             t = recipe.times(keys.derive(seed, _TIMES, first), steps * batch)
-            arrays = jax.tree.map(
-                lambda leaf: np.resize(leaf, (steps, batch, *leaf.shape[1:])),
-                (chosen, np.asarray(t, np.float32)),
-            )
+            arrays = jax.tree.map(by_step, (chosen, np.asarray(t, np.float32)))
             noise = keys.split(keys.derive(seed, _NOISE, first), steps)
             pairs, t = jax.device_put(arrays, split_rows(batch, axis=1))
             yield Dispatch(first, stop, Batches(pairs, t, noise), infos)

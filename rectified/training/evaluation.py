@@ -91,15 +91,8 @@ def evaluate_flow(flow: Flow, held_out: HeldOut) -> dict[str, Any]:
         straightness = max(energy - cost, 0)
     else:
         measures = about_source_mean(flow, held_out)
-        x1 = np.asarray(measures.x1) + flow.frame.source.mean
-        straightness, energy, cost = (
-            jax.device_get(estimate).mean
-            for estimate in (
-                measures.straightness,
-                measures.kinetic_energy,
-                measures.transport_cost,
-            )
-        )
+        x1, cost = measures.x1 + flow.frame.source.mean, measures.transport_cost.mean
+        straightness, energy = measures.straightness.mean, measures.kinetic_energy.mean
     return {
         "straightness": float(straightness),
         "transport_cost": float(cost),

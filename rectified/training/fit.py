@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from threadpoolctl import threadpool_limits
 
 from rectified import keys
 from rectified.couplings.coupling import Coupling, Given
@@ -145,8 +144,7 @@ def fit(
     state = jax.device_put(checkpoints.restore(state) if checkpoints else state, replicated())
 
     stream = dispatches(coupling, recipe, frame, int(np.prod(shape)), seed, int(state.step))
-    # Blocks are solved one to a thread, so threads inside BLAS would only spin.
-    with closing(stream), threadpool_limits(1, "blas"):
+    with closing(stream):
         asked = time.perf_counter()
         for start, stop, batches, info in stream:
             received, rates = time.perf_counter(), recipe.rates(start, len(batches.t))

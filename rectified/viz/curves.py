@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.ticker import MaxNLocator
 
 from rectified.geometry.accuracy import ErrorCurve
 from rectified.viz.style import axes_or_new, literal
@@ -41,7 +41,7 @@ def plot_solver_errors(curves: Mapping[str, ErrorCurve], *, ax: Axes | None = No
     for name, curve in curves.items():
         ax.plot(*curve, "o-", markersize=4, label=literal(name))
     ax.set_xscale("log", base=2)
-    ax.xaxis.set_major_formatter(ScalarFormatter())
+    ax.xaxis.set_major_formatter("{x:g}")
     ax.set(yscale="log", xlabel="evaluations of the velocity", ylabel="endpoint error (RMS)")
     ax.legend(frameon=False)
     return ax

@@ -100,6 +100,7 @@ def plot_field(
     place = _placement(ax, project, x)
     tails = place(x, t)
     arrows = place(x + 0.1 * np.asarray(evaluate(velocity, t, x, cond)), t) - tails
+    ax.update_datalim(tails + arrows)
     ax.quiver(*tails.T, *arrows.T, color=PATH, angles="xy", scale_units="xy", scale=1, width=0.004)
     return ax
 
