@@ -93,8 +93,9 @@ def exact(data: Clouds) -> Rows:
                 name, theirs = peer, seconds
         alone: Any = ""
         if d == 784:
-            matrices = [best_seconds(partial(costs, x, y)) for costs in (ot.dist, _our_costs)]
-            alone = (theirs - matrices[0]) / (ours - matrices[1])
+            costs = ot.dist(x, y)
+            theirs_alone = best_seconds(partial(solvers[name], costs))
+            alone = theirs_alone / (ours - best_seconds(partial(_our_costs, x, y)))
         bound = f"{excess(x, y, found):.0e}"
         yield [n, d, kind, 1e3 * ours, name, 1e3 * theirs, theirs / ours, alone, bound]
 
@@ -123,6 +124,8 @@ def _pot_sinkhorn(x: np.ndarray, y: np.ndarray, epsilon: float) -> float:
 
             def solve(method: str = method, threshold: float = threshold) -> np.ndarray:
                 costs = ot.dist(x, y).astype(float)
+                costs -= costs.min(axis=1, keepdims=True)  # or its kernel would underflow
+                costs -= costs.min(axis=0)
                 return ot.sinkhorn([], [], costs, epsilon, method, 10**5, threshold)
 
             if _marginal_error(solve()) <= 1e-3:

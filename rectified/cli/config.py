@@ -96,7 +96,12 @@ class Train:
 
 
 PRESETS = {
-    "demo": Train(source="wide-moons", target="wide-eight-gaussians"),
+    "demo": Train(
+        source="wide-moons",
+        target="wide-eight-gaussians",
+        coupling="independent",
+        learning_rate=1e-2,
+    ),
     "plane": Train(
         width=64,
         depth=4,
