@@ -1,71 +1,115 @@
-from . import viz
-from .cli.config import preset
-from .couplings.coupling import Coupling, Given
-from .couplings.generated import Renewal, generate_pairs, repair_pairs
-from .couplings.minibatch import Minibatch
-from .couplings.semidiscrete import Semidiscrete, SemidiscreteCoupling
-from .data.distributions import Distribution, Normal, as_distribution
-from .data.toys import TOYS, EightGaussians, Moons, SCurve
-from .errors import InputError, RectifiedError, RunError, SolverError
-from .flows.flow import Flow
-from .flows.frame import Frame
-from .flows.likelihood import log_likelihood
-from .flows.paths import BrownianBridge, VariancePreserving, interpolate, linear, trigonometric
-from .flows.solvers import Adaptive, Solution, integrate
-from .flows.times import Grid, LogitNormal, Uniform, UShaped
-from .flows.velocity import Velocity
-from .geometry.accuracy import continuity_residual, solver_errors
-from .geometry.interpolation import (
-    Cloud,
-    displacement_interpolation,
-    entropy,
-    interaction_energy,
-    mixture_interpolation,
-    potential_energy,
+from . import viz as viz
+from .cli.config import preset as preset
+from .couplings.coupling import Coupling as Coupling, Given as Given
+from .couplings.generated import (
+    Renewal as Renewal,
+    generate_pairs as generate_pairs,
+    repair_pairs as repair_pairs,
 )
-from .geometry.marginal import dataset_velocity, gaussian_reflow, gaussian_velocity
+from .couplings.minibatch import Minibatch as Minibatch
+from .couplings.semidiscrete import (
+    Semidiscrete as Semidiscrete,
+    SemidiscreteCoupling as SemidiscreteCoupling,
+)
+from .data.distributions import (
+    Distribution as Distribution,
+    Normal as Normal,
+    as_distribution as as_distribution,
+)
+from .data.toys import (
+    TOYS as TOYS,
+    EightGaussians as EightGaussians,
+    Moons as Moons,
+    SCurve as SCurve,
+)
+from .errors import (
+    InputError as InputError,
+    RectifiedError as RectifiedError,
+    RunError as RunError,
+    SolverError as SolverError,
+)
+from .flows.flow import Flow as Flow
+from .flows.frame import Frame as Frame
+from .flows.likelihood import log_likelihood as log_likelihood
+from .flows.paths import (
+    BrownianBridge as BrownianBridge,
+    VariancePreserving as VariancePreserving,
+    interpolate as interpolate,
+    linear as linear,
+    trigonometric as trigonometric,
+)
+from .flows.solvers import Adaptive as Adaptive, Solution as Solution, integrate as integrate
+from .flows.times import (
+    Grid as Grid,
+    LogitNormal as LogitNormal,
+    Uniform as Uniform,
+    UShaped as UShaped,
+)
+from .flows.velocity import Velocity as Velocity
+from .geometry.accuracy import (
+    continuity_residual as continuity_residual,
+    solver_errors as solver_errors,
+)
+from .geometry.interpolation import (
+    Cloud as Cloud,
+    displacement_interpolation as displacement_interpolation,
+    entropy as entropy,
+    interaction_energy as interaction_energy,
+    mixture_interpolation as mixture_interpolation,
+    potential_energy as potential_energy,
+)
+from .geometry.marginal import (
+    dataset_velocity as dataset_velocity,
+    gaussian_reflow as gaussian_reflow,
+    gaussian_velocity as gaussian_velocity,
+)
 from .geometry.optimality import (
-    crossings,
-    jacobian_asymmetry,
-    monotonicity_violations,
-    normalised_path_energy,
-    repairing_saving,
+    crossings as crossings,
+    jacobian_asymmetry as jacobian_asymmetry,
+    monotonicity_violations as monotonicity_violations,
+    normalised_path_energy as normalised_path_energy,
+    repairing_saving as repairing_saving,
 )
 from .geometry.straightness import (
-    Estimate,
-    Measures,
-    curvature,
-    kinetic_energy,
-    straightness,
-    time_variation,
-    transport_cost,
+    Estimate as Estimate,
+    Measures as Measures,
+    curvature as curvature,
+    kinetic_energy as kinetic_energy,
+    straightness as straightness,
+    time_variation as time_variation,
+    transport_cost as transport_cost,
 )
-from .nets.mlp import MLP
-from .nets.potential import GradientField
-from .ot.assignment import Assignment, assign
-from .ot.costs import Cost
+from .nets.mlp import MLP as MLP
+from .nets.potential import GradientField as GradientField
+from .ot.assignment import Assignment as Assignment, assign as assign
+from .ot.costs import Cost as Cost
 from .ot.distances import (
-    c_transform,
-    frechet_distance,
-    optimal_plan,
-    quantile_map,
-    sinkhorn_divergence,
-    sliced_wasserstein,
-    wasserstein,
+    c_transform as c_transform,
+    frechet_distance as frechet_distance,
+    optimal_plan as optimal_plan,
+    quantile_map as quantile_map,
+    sinkhorn_divergence as sinkhorn_divergence,
+    sliced_wasserstein as sliced_wasserstein,
+    wasserstein as wasserstein,
 )
 from .ot.gaussian import (
-    AffineMap,
-    Gaussian,
-    GaussianMixture,
-    gaussian_geodesic,
-    gaussian_monge_map,
-    gaussian_wasserstein,
+    AffineMap as AffineMap,
+    Gaussian as Gaussian,
+    GaussianMixture as GaussianMixture,
+    gaussian_geodesic as gaussian_geodesic,
+    gaussian_monge_map as gaussian_monge_map,
+    gaussian_wasserstein as gaussian_wasserstein,
 )
-from .ot.matchers import Exact, Independent, Sinkhorn, pair
-from .pairs import Draw, PairInfo, Pairs
-from .reports.illustrated import distill, reflow
-from .reports.page import report
-from .training.fit import fit
-from .training.losses import pseudo_huber_loss, squared_loss
-from .training.recipe import Recipe
-from .training.run import load, save
+from .ot.matchers import (
+    Exact as Exact,
+    Independent as Independent,
+    Sinkhorn as Sinkhorn,
+    pair as pair,
+)
+from .pairs import Draw as Draw, PairInfo as PairInfo, Pairs as Pairs
+from .reports.illustrated import distill as distill, reflow as reflow
+from .reports.page import report as report
+from .training.fit import fit as fit
+from .training.losses import pseudo_huber_loss as pseudo_huber_loss, squared_loss as squared_loss
+from .training.recipe import Recipe as Recipe
+from .training.run import load as load, save as save

@@ -27,6 +27,12 @@ def as_conditions(cond: Any, n: int) -> Any:
     return jax.tree.map(convert, cond, is_leaf=is_column)
 
 
+def require_same_structure(source_cond: Any, cond: Any) -> None:
+    """Refuse conditions of the source that cannot be compared with the target's."""
+    if len({jax.tree.structure(source_cond), jax.tree.structure(cond)}) > 1:
+        raise InputError("the source's conditions must have the same structure as the target's")
+
+
 def is_continuous(leaf: Array) -> bool:
     """Whether a leaf holds measurements rather than labels."""
     return leaf.dtype.kind not in "US" and jnp.issubdtype(leaf.dtype, jnp.floating)

@@ -3,8 +3,7 @@ from itertools import permutations
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays
 from oracles import best_permutation, least_cost, squared_distances
 from ott.geometry import costs as ott_costs

@@ -84,7 +84,7 @@ def test_distil_a_run():
         ("train --target x.npy --labels sides.npy", "need 500 rows"),
         ("train demo --steps 0", "steps must be at least 1"),
         ("train demo --epsilon 0.1", "--epsilon has no effect"),
-        ("train demo --block-size 9999999", "limited to"),
+        ("train --target moons --block-size 9999999", "limited to"),
         ("train typo.toml", "'stpes'"),
         ("train wrong.toml", "steps: Input should be a valid integer"),
         ("train mongo", "monge"),

@@ -1,8 +1,7 @@
 import numpy as np
 import ot
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays
 from oracles import MONGE, SOURCE_COV, TARGET_COV, gaussians, squared_distances
 from scipy.spatial.distance import cdist

@@ -158,7 +158,8 @@ def starting_point(name: str) -> Train:
     beside = Path(name).parent
     moved: dict[str, Any] = {k: beside / v for k, v in vars(config).items() if isinstance(v, Path)}
     files = {k: v for k in ("source", "target") if Path(v := getattr(config, k) or "").suffix}
-    return replace(config, **moved, **{key: str(beside / file) for key, file in files.items()})
+    moved |= {key: str(beside / file) for key, file in files.items()}
+    return replace(config, **moved)
 
 
 def refuse_idle_options(config: Train, given: set[str]) -> None:

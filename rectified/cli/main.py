@@ -63,7 +63,7 @@ def _run(arguments: list[str]) -> None:
         from_file = arguments[1].lower().endswith(".toml")
         start = starting_point(arguments.pop(1))
     command = tyro.cli(
-        Annotated[Train, subcommand("train", default=start)] | Sample | Evaluate | Report,  # type: ignore[call-overload]
+        Annotated[Train, subcommand("train", default=start)] | Sample | Evaluate | Report,
         args=arguments,
         prog="rectified",
         description="Straight, near-optimal flows between two distributions.",

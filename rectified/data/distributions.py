@@ -9,7 +9,13 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import as_conditions, class_name, label_columns, rows_by_class
+from rectified.conditions import (
+    as_conditions,
+    class_name,
+    label_columns,
+    require_same_structure,
+    rows_by_class,
+)
 from rectified.errors import InputError
 from rectified.keys import Key
 from rectified.pairs import Draw, take
@@ -134,11 +140,13 @@ def point_shape(distribution: Distribution) -> tuple[int, ...]:
     return distribution.sample(keys.derive(0), 2).x.shape[1:]
 
 
-def as_empirical(distribution: Distribution) -> Empirical:
-    """The distribution itself if it is finite, and otherwise a large fixed draw from it."""
+def as_empirical(
+    distribution: Distribution, key: Key = keys.derive(0), n: int = _REPRESENTATIVE_DRAWS
+) -> Empirical:
+    """The distribution itself if it is finite, and otherwise `n` draws from it."""
     if isinstance(distribution, Empirical):
         return distribution
-    x, cond = jax.device_get(distribution.sample(keys.derive(0), _REPRESENTATIVE_DRAWS))
+    x, cond = jax.device_get(distribution.sample(key, n))
     return Empirical(x, cond, np.arange(len(x)))
 
 
@@ -150,13 +158,10 @@ def sample_given(distribution: Distribution, key: Key, n: int, cond: Any) -> Dra
     draw, labels = distribution.sample(key, n), label_columns(cond)
     if draw.cond is None:
         return Draw(draw.x, cond)
-    if jax.tree.structure(draw.cond) != jax.tree.structure(cond):
-        raise InputError("the source's conditions must have the same structure as the target's")
+    require_same_structure(draw.cond, cond)
     if labels is None:
         return draw
-    if not isinstance(distribution, Empirical):
-        size = max(_REPRESENTATIVE_DRAWS, 4 * n)
-        distribution = Empirical(*jax.device_get(distribution.sample(key, size)), np.arange(size))
+    distribution = as_empirical(distribution, key, max(_REPRESENTATIVE_DRAWS, 4 * n))
     generator, rows = keys.generator(key), np.empty(n, np.int64)
     for label, slots in rows_by_class(np.asarray(labels)).items():
         if label not in distribution.classes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -104,7 +104,8 @@ class Flow:
             raise InputError(f"this flow was distilled: it takes {self.steps} forward Euler steps")
         points, start = self._points(x), float(inverse)
         if np.ndim(steps):
-            start, steps = steps[-1 if inverse else 0], self.frame.inner_time(as_array(steps))
+            grid = as_array(steps)
+            start, steps = grid[-1 if inverse else 0], self.frame.inner_time(grid)
         inner = integrate(
             self._inner,
             self.frame.at(start).inward(points),
@@ -160,9 +161,9 @@ class Flow:
             raise InputError("the source is not a standard normal: pass its source_log_density")
         density, (source, target) = source_log_density or standard_normal_log_density, self.frame
         z = target.inward(self._points(x))
-        inner = partial(log_likelihood, self._inner, cond=self.encode(cond, len(z)), **options)
+        options["source_log_density"] = lambda z0: density(source.outward(z0))
         stretch = z[0].size * np.log(target.scale / source.scale)
-        return inner(z, source_log_density=lambda z0: density(source.outward(z0))) - stretch
+        return log_likelihood(self._inner, z, cond=self.encode(cond, len(z)), **options) - stretch
 
     def _points(self, x: Array) -> Array:
         points = x if is_traced(x) else checked_points(x, "the input")

@@ -31,11 +31,11 @@ class GradientField(MLP):
         clock = time_features(t)
 
         def potential(flat: jax.Array) -> jax.Array:
-            inputs, h = self._inputs(t, flat, cond), None
+            seen = inputs = self._inputs(t, flat, cond)
+            h = jnp.zeros(())
             for layer, gain in zip(self.hidden, self.gains, strict=True):
-                seen = inputs if h is None else jnp.hstack([h, inputs])
-                units = jax.nn.silu(layer(seen) * (1 + gain(clock)))
-                h = units if h is None else h + units
+                h += jax.nn.silu(layer(seen) * (1 + gain(clock)))
+                seen = jnp.hstack([h, inputs])
             return self.output(h).sum() * flat.shape[1] ** 0.5
 
         return jax.grad(potential)(flat)

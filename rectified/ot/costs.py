@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rectified.conditions import class_name, continuous_columns, label_columns, rows_by_class
+from rectified.conditions import (
+    class_name,
+    continuous_columns,
+    label_columns,
+    require_same_structure,
+    rows_by_class,
+)
 from rectified.devices import Array, is_traced, namespace
 from rectified.errors import InputError
 
@@ -146,8 +152,7 @@ def joint_radius(x: Array, y: Array) -> Array:
 
 
 def _with_conditions(problem: Problem, cond0: Any, cond1: Any, weight: float) -> Problem:
-    if jax.tree.structure(cond0) != jax.tree.structure(cond1):
-        raise InputError("the source's conditions must have the same structure as the target's")
+    require_same_structure(cond0, cond1)
     if not is_traced((cond0, cond1)):
         cond0, cond1 = jax.tree.map(np.asarray, (cond0, cond1))
     x_labels, y_labels = label_columns(cond0), label_columns(cond1)

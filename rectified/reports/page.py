@@ -16,7 +16,7 @@ from rectified import keys, viz
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
 from rectified.geometry import optimality
-from rectified.geometry.accuracy import solver_errors
+from rectified.geometry.accuracy import ErrorCurve, solver_errors
 from rectified.geometry.straightness import Measures
 from rectified.reports.rounds import rounds_figure
 from rectified.training.evaluation import TITLES, about_source_mean
@@ -107,7 +107,8 @@ def _by_round(subjects: list[_Subject]) -> Figure:
 
 
 def _in_detail(subjects: list[_Subject]) -> Figure:
-    figure, curves = Figure(figsize=(12, 3.2), layout="constrained"), {}
+    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    curves: dict[str, ErrorCurve] = {}
     losses, bends, errors = map(axes_or_new, figure.subplots(1, 3))
     for colour, subject in enumerate(subjects):
         steps, done = subject.run.records("step"), 0

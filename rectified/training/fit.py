@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ def _train(
         model = nnx.merge(how.graph, params, others, copy=True)
         x, wanted = interpolate(how.path, t, x0, x1, key)
         loss = jnp.mean(how.loss(evaluate(model, t, x, cond), wanted))
-        return loss, nnx.split(model, nnx.Param, ...)[2]
+        return loss, nnx.state(model, nnx.Not(nnx.Param))
 
     def step(k: Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         (number, params, average, others, optimizer), losses = carry
@@ -138,7 +138,7 @@ def fit(
     frame, shape = frame or frame_of(coupling.source, coupling.target), point_shape(coupling.target)
     model = nnx.clone(model)
     model.train()
-    graph, params, others = nnx.split(model, nnx.Param, ...)
+    graph, params, others = cast(Any, nnx.split(model, nnx.Param, ...))
     how = _Step(graph, recipe.transformation, recipe.loss, recipe.path)
     state = _fresh_state(how.optimizer, *jax.device_put((params, others), replicated()))
     state = jax.device_put(checkpoints.restore(state) if checkpoints else state, replicated())

@@ -198,8 +198,10 @@ def _first_coupling(
 
 def _behaviour(teacher: Flow | None, held_out: HeldOut) -> str | None:
     """What identifies a teacher of any kind: its answers."""
-    return teacher and digest(
-        teacher.transport(held_out.source.x, steps=1, cond=held_out.target.cond)
+    if teacher is None:
+        return None
+    return digest(
+        teacher.transport(held_out.source.x, steps=teacher.steps, cond=held_out.target.cond)
     )
 
 

@@ -149,7 +149,7 @@ class Run:
 
 
 def _named_source(type: str, **settings: Any) -> Distribution:
-    hashable = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
+    hashable: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
     return _NAMED_SOURCES[type](**hashable)
 
 

@@ -21,7 +21,7 @@ def digest(tree: Any) -> str:
     checksum = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         if not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
-            checksum.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8))
+            checksum.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
     return checksum.hexdigest()[:16]
 
 

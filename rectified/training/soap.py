@@ -76,6 +76,6 @@ def soap(b1: float = 0.95, b2: float = 0.99, refresh: int = 40) -> optax.Gradien
         steps, moments = zip(*map(advance, leaves, state[1], [count] * len(leaves)), strict=True)
         due = (count % refresh == 0) | (count < 4)
         renewed = jax.lax.cond(due, lambda m: [*map(_refreshed, m)], list, moments)
-        return structure.unflatten(steps), (count, renewed)
+        return jax.tree.unflatten(structure, steps), (count, renewed)
 
     return optax.GradientTransformation(init, update)

@@ -25,7 +25,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 def save_data(path: Path, tree: Any) -> None:
     """Store dicts and lists of arrays. Other containers come back as lists of their leaves."""
     leaves, structure = jax.tree.flatten(tree)
-    outline = json.dumps(structure.unflatten(range(len(leaves))), default=jax.tree.leaves)
+    outline = json.dumps(jax.tree.unflatten(structure, range(len(leaves))), default=jax.tree.leaves)
     with writing(path) as file:
         np.savez(file, *leaves, outline=outline)
 
@@ -81,12 +81,13 @@ def load_checkpoint(path: Path, like: Any) -> Any:
                 f"{path} holds another architecture: {name} is {have} there and {need} here"
             )
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(
+    restored = (
         jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf))
         if _is_key(leaf)
         else np.asarray(stored[name], leaf.dtype)
         for name, leaf in zip(wanted, leaves, strict=True)
     )
+    return jax.tree.unflatten(structure, restored)
 
 
 def _cause(error: Exception) -> str:

@@ -35,7 +35,7 @@ def _placement(ax: Axes, project: Projection | None, *clouds: Array) -> Callable
 
 def _scatter(ax: Axes, points: np.ndarray, colour: Any, label: str | None, mass: Array = 1) -> Any:
     size = np.clip(6000 / len(points), 2.5, 28) * mass
-    return ax.scatter(*points.T, s=size, color=colour, linewidths=0, label=label)
+    return ax.scatter(points[:, 0], points[:, 1], s=size, color=colour, linewidths=0, label=label)
 
 
 def plot_trajectories(
