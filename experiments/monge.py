@@ -108,7 +108,7 @@ _problem = cache(Problem)
 
 
 def _ott(problem: Problem, seconds: float) -> dict[str, float]:
-    """ott's defaults on batches of 256, with the learning rate annealed over the time given."""
+    """ott's networks, annealed over the time given. These settings beat its defaults here."""
     from ott.neural.methods.expectile_neural_dual import ExpectileNeuralDual
 
     source, target = problem.training_data(TRAINING_POINTS)
@@ -116,12 +116,16 @@ def _ott(problem: Problem, seconds: float) -> dict[str, float]:
 
     def batches(x: np.ndarray) -> Iterator[Any]:
         while True:
-            yield jnp.asarray(x[generator.integers(len(x), size=256)])
+            yield jnp.asarray(x[generator.integers(len(x), size=1024)])
 
     def solver(iterations: int) -> Any:
-        adam = optax.adam(optax.cosine_decay_schedule(3e-4, iterations), b1=0.9, b2=0.9)
-        length = {"num_train_iters": iterations, "valid_freq": iterations}
-        return ExpectileNeuralDual(source.shape[1], optimizer_f=adam, optimizer_g=adam, **length)
+        adam = optax.adam(optax.cosine_decay_schedule(1e-3, iterations, 1e-2), b1=0.9, b2=0.99)
+        settings = {
+            "num_train_iters": iterations,
+            "valid_freq": iterations,
+            "expectile_loss_coef": 0.3,
+        }
+        return ExpectileNeuralDual(source.shape[1], optimizer_f=adam, optimizer_g=adam, **settings)
 
     def train(dual: Any) -> tuple[Any, float]:
         began = time.perf_counter()

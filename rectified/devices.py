@@ -103,10 +103,8 @@ def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
     if is_traced(rows):
         return function(rows)
     first = jax.tree.leaves(rows)[0]
-    n, per_device = (
-        len(first),
-        np.clip(_CHUNK_ELEMENTS // math.prod(first.shape[1:]), 1, _CHUNK_ROWS),
-    )
+    n = len(first)
+    per_device = np.clip(_CHUNK_ELEMENTS // math.prod(first.shape[1:]), 1, _CHUNK_ROWS)
     size, parts = min(n, jax.device_count() * int(per_device)), []
 
     def collected(part: Any) -> Any:

@@ -61,7 +61,6 @@ def take(tree: Tree, rows: Array) -> Tree:
 
 def concatenate(trees: Sequence[Tree]) -> Tree:
     """Join trees row-wise on the host. Scalars count as one row."""
-    join = (
-        np.atleast_1d if len(trees) == 1 else lambda *leaves: np.concatenate(np.atleast_1d(*leaves))
-    )
-    return jax.tree.map(join, *trees)
+    if len(trees) == 1:  # spares a copy
+        return jax.tree.map(np.atleast_1d, trees[0])
+    return jax.tree.map(lambda *leaves: np.concatenate(np.atleast_1d(*leaves)), *trees)

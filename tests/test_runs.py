@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -66,6 +67,18 @@ def test_resuming_gives_the_same_bits(finished, tmp_path, monkeypatch):
     assert steps == [250, None]
     np.testing.assert_array_equal(flow.transport(X), finished[1].transport(X))
     assert records(tmp_path) == records(finished[0])
+
+
+def test_ctrl_c_saves_first(tmp_path, request):
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # background jobs ignore it
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, inherited))
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, callback=lambda _: signal.raise_signal(signal.SIGINT))
+    steps = []
+    train(tmp_path, rounds=0, callback=lambda record: steps.append(record.get("step")))
+    assert steps == [200, 250, None]
 
 
 def test_more_rounds_extend_a_run(finished, tmp_path):

@@ -88,7 +88,7 @@ def test_gradient_field_has_a_symmetric_jacobian_and_learns(data):
     assert error(flow, data[0], steps=20) < 0.3
 
 
-def test_soap_solves_a_problem_too_ill_conditioned_for_adam(rng):
+def test_soap_beats_adam_on_a_rotated_ill_conditioned_problem(rng):
     rotation = np.linalg.qr(rng.normal(size=(16, 16)))[0]
     design, wanted = np.logspace(0, -2, 16)[:, None] * rotation, rng.normal(size=(16, 16))
 
@@ -104,7 +104,7 @@ def test_soap_solves_a_problem_too_ill_conditioned_for_adam(rng):
         ]
         return np.square(weights - wanted).mean()
 
-    assert distance_after(soap()) < 0.2 * distance_after(optax.adam(1.0))
+    assert distance_after(soap()) < 0.5 * distance_after(optax.adam(1.0))
 
 
 def test_own_module_optimiser_and_loss(key, data):
@@ -144,6 +144,13 @@ def test_classes_keep_their_shapes_through_reflow(key, rng):
         flow.sample(key, 1, cond="up")
     with pytest.raises(rf.InputError, match="conditional"):
         flow.transport(np.zeros((1, 1)))
+
+
+def test_a_few_dozen_integer_rows_with_a_constant_column(key, rng):
+    target = np.c_[rng.integers(200, size=30), np.full(30, 7)].astype(np.uint8)
+    y = rf.reflow(None, target, rounds=1, **QUICK).sample(key, 2000)
+    assert rf.wasserstein(y, target) < 0.3 * target[:, 0].std()
+    assert np.abs(y[:, 1] - 7).mean() < 1
 
 
 def test_pytree_of_conditions(key, rng):

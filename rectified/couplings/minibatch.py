@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.data.distributions import as_source_and_target, sample_given
+from rectified.data.distributions import Empirical, as_source_and_target, sample_given
 from rectified.errors import InputError
 from rectified.keys import Key
 from rectified.ot.assignment import require_solvable
@@ -62,6 +62,9 @@ class Minibatch:
         if hasattr(as_cost(cost).between, "shape"):
             raise InputError("a cost matrix describes one block: pass it to rf.pair instead")
         self.source, self.target = as_source_and_target(source, target, cond, source_cond)
+        if isinstance(self.source, Empirical) and isinstance(self.target, Empirical):
+            # A block beyond both data sets would only repeat their points, and ties are slow.
+            block_size = min(block_size, max(len(self.source), len(self.target), 1024))
         self.matcher, self.block_size, self.cost = matcher, block_size, cost
 
     def _draw(self, seed: int, number: int) -> tuple[Key, Draw, Draw]:

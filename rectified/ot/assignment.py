@@ -117,7 +117,7 @@ def _solve_classes(problem: Problem, tolerance: float) -> Assignment:
 def _solve_points(x: np.ndarray, y: np.ndarray, tolerance: float) -> Assignment:
     n, d = x.shape
     limit = 2048 if d <= 4 else _DENSE_POINTS if d <= 64 else _DENSE_POINTS_WIDE
-    dense = n <= limit and tolerance >= TOLERANCE
+    dense = d > 1 and n <= limit and tolerance >= TOLERANCE
     dtype = np.float32 if dense else np.float64
     u, v = np.empty((n, d), dtype), np.empty((auction.padded(n), d), dtype)
     given = np.promote_types(x.dtype, y.dtype)
@@ -126,6 +126,9 @@ def _solve_points(x: np.ndarray, y: np.ndarray, tolerance: float) -> Assignment:
     )
     if not independent < np.inf:
         return _failure(n)
+    if d == 1:
+        permutation, f, g = _sort(u[:, 0], v[:n, 0])
+        return _certified(permutation, row + unit * f, column + unit * g, 0.0, independent)
     if dense:
         costs = (u @ v.T, *_NO_POINTS)
         prices = auction.opening_prices(costs[0], n)
@@ -139,6 +142,15 @@ def _solve_points(x: np.ndarray, y: np.ndarray, tolerance: float) -> Assignment:
     epsilon = max(0.16 / d, 0.004)
     permutation, f, g, gap = auction.solve(*costs, prices, largest, mean, epsilon, tolerance)
     return _certified(permutation, row + unit * f, column + unit * g, unit * gap, independent)
+
+
+def _sort(u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The permutation and potentials for the cost `u[i] * v[j]`, where an auction is slowest."""
+    rows, columns = np.argsort(-u, kind="stable"), np.argsort(v, kind="stable")
+    permutation, g = np.empty(len(u), np.int64), np.empty(len(u))
+    permutation[rows] = columns
+    g[columns] = np.r_[0, np.cumsum((u[rows[:-1]] + u[rows[1:]]) / 2 * np.diff(v[columns]))]
+    return permutation, u * v[permutation] - g[permutation], g
 
 
 def _read_only(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
