@@ -1,6 +1,5 @@
 """Pairing and OT training against POT, SciPy, lap, ott-jax and torchcfm, side by side."""
 
-import gzip
 import multiprocessing
 import resource
 import time
@@ -15,10 +14,11 @@ import jax
 import numpy as np
 import ot
 import tyro
-from recording import best_seconds, write_table
+from recording import FASHION_MNIST, best_seconds, write_table
 from scipy.optimize import linear_sum_assignment
 
 import rectified as rf
+from rectified.data.images import read_idx
 from rectified.ot.centring import centre_pair
 
 KINDS, DIMENSIONS = ("clustered", "heavy-tailed", "real"), (2, 32, 784)
@@ -28,10 +28,7 @@ Clouds = Callable[[str, int, int], tuple[np.ndarray, np.ndarray]]
 
 @cache
 def _images(folder: Path) -> np.ndarray:
-    files = (gzip.decompress(path.read_bytes()) for path in sorted(folder.glob("*-images-*.gz")))
-    return np.concatenate([np.frombuffer(file, np.uint8, offset=16) for file in files]).reshape(
-        -1, 784
-    )
+    return np.concatenate([*map(read_idx, sorted(folder.glob("*-images-*")))]).reshape(-1, 784)
 
 
 def clouds(folder: Path, kind: str, n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
@@ -202,7 +199,7 @@ Part = Literal["exact", "large", "distance", "sinkhorn", "training"]
 
 def main(
     parts: tuple[Part, ...] = Part.__args__,
-    fashion_mnist: Path = Path("/usr/share/datasets/fashion-mnist"),
+    fashion_mnist: Path = FASHION_MNIST,
     out: Path = Path("runs/pairing"),
 ) -> None:
     """`fashion_mnist` holds the IDX files, as Debian's dataset-fashion-mnist installs them."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+
 
 def best_seconds(function: Callable[[], Any], budget: float = 0.3) -> float:
     """The fastest of as many calls as fit in `budget` seconds, and at least one."""

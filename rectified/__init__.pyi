@@ -1,12 +1,12 @@
 from . import viz as viz
-from .cli.config import preset as preset
+from .cli.arguments import preset as preset
 from .couplings.coupling import Coupling as Coupling, Given as Given
 from .couplings.generated import (
-    Renewal as Renewal,
     generate_pairs as generate_pairs,
     repair_pairs as repair_pairs,
 )
 from .couplings.minibatch import Minibatch as Minibatch
+from .couplings.renewal import Renewal as Renewal
 from .couplings.semidiscrete import (
     Semidiscrete as Semidiscrete,
     SemidiscreteCoupling as SemidiscreteCoupling,
@@ -16,6 +16,8 @@ from .data.distributions import (
     Normal as Normal,
     as_distribution as as_distribution,
 )
+from .data.files import read as read
+from .data.images import write_images as write_images
 from .data.toys import (
     TOYS as TOYS,
     EightGaussians as EightGaussians,
@@ -30,6 +32,7 @@ from .errors import (
 )
 from .flows.flow import Flow as Flow
 from .flows.frame import Frame as Frame
+from .flows.guidance import guide as guide
 from .flows.likelihood import log_likelihood as log_likelihood
 from .flows.paths import (
     BrownianBridge as BrownianBridge,
@@ -81,6 +84,8 @@ from .geometry.straightness import (
 )
 from .nets.mlp import MLP as MLP
 from .nets.potential import GradientField as GradientField
+from .nets.transformer import Transformer as Transformer
+from .nets.unet import UNet as UNet
 from .ot.assignment import Assignment as Assignment, assign as assign
 from .ot.costs import Cost as Cost
 from .ot.distances import (
@@ -109,6 +114,7 @@ from .ot.matchers import (
 from .pairs import Draw as Draw, PairInfo as PairInfo, Pairs as Pairs
 from .reports.illustrated import distill as distill, reflow as reflow
 from .reports.page import report as report
+from .reports.tensorboard import TensorBoard as TensorBoard
 from .training.fit import fit as fit
 from .training.losses import pseudo_huber_loss as pseudo_huber_loss, squared_loss as squared_loss
 from .training.recipe import Recipe as Recipe

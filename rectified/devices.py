@@ -1,66 +1,74 @@
 """Where arrays live: the data mesh, the host, and the passage between them."""
 
 import math
-import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Callable
 from functools import cache
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from threadpoolctl import threadpool_limits
+
+from rectified import hosts
+from rectified.errors import InputError
+from rectified.memory import digest
 
 Array = Any  # NumPy or JAX
-T = TypeVar("T")
 
-_CHUNK_ROWS = 2048
+_CPU_CHUNK_ROWS = 2048  # stays in the cache
 _CHUNK_ELEMENTS = 1 << 19
 
 
 @cache
-def data_mesh() -> Mesh:
-    """All devices on one axis, `data`. It is an Auto axis, as ott and diffrax need."""
-    return jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+def data_mesh(local: bool = False) -> Mesh:
+    """All devices, or this process's, on one axis, `data`. It is Auto, as ott and diffrax need."""
+    devices = jax.local_devices() if local else jax.devices()
+    return Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
 
 
-def replicated() -> NamedSharding:
+def replicated(local: bool = False) -> NamedSharding:
     """A full copy on every device."""
-    return NamedSharding(data_mesh(), PartitionSpec())
+    return NamedSharding(data_mesh(local), PartitionSpec())
 
 
-def split_rows(rows: int, axis: int = 0) -> NamedSharding:
-    """Share `axis` among the devices, or replicate it if its `rows` do not divide evenly."""
-    spec = PartitionSpec(*[None] * axis, "data")
-    return replicated() if rows % jax.device_count() else NamedSharding(data_mesh(), spec)
+def split_rows(rows: int = 0, axis: int = 0, local: bool = False) -> NamedSharding:
+    """Share `axis` among the devices, or replicate it if its `rows` do not divide evenly.
+
+    Inside `jit` any number of rows can be shared, so there `rows` is left out.
+    """
+    mesh, spec = data_mesh(local), PartitionSpec(*[None] * axis, "data")
+    return replicated(local) if rows % mesh.size else NamedSharding(mesh, spec)
 
 
-def host_cores() -> int:
-    """How many blocks to solve at once: one per core that this process may use, up to eight."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 8)
+def split_longest_axis(leaf: Array) -> NamedSharding:
+    """Share the longest axis that divides evenly. Vectors are too small to be worth it."""
+    axes = [k for k, size in enumerate(leaf.shape) if size % jax.device_count() == 0]
+    if leaf.ndim < 2 or not axes:
+        return replicated()
+    return split_rows(axis=max(axes, key=leaf.shape.__getitem__))
 
 
-def ahead(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> Generator[T]:
-    """`map`, with `workers` threads running ahead of the consumer."""
-    pool, pending = ThreadPoolExecutor(workers), deque[Future[T]]()
-    # The threads already fill the cores, so more of them inside BLAS would only spin.
-    with threadpool_limits(1, "blas") if workers > 1 else nullcontext():
-        try:
-            for item in items:
-                pending.append(pool.submit(function, item))
-                if len(pending) > workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+def place(tree: Any, shardings: Any) -> Any:
+    """`device_put` for values that every process has, with no talk between the processes."""
+    if jax.process_count() == 1:
+        return jax.device_put(tree, shardings)
+
+    def from_own_copy(leaf: Array, sharding: NamedSharding) -> jax.Array:
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            return leaf
+        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+
+    return jax.tree.map(from_own_copy, tree, jax.tree.broadcast(shardings, tree))
+
+
+def whole(leaf: Array) -> Array:
+    """An array that several processes hold, as this process's own copy."""
+    if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+        return leaf
+    return jax.device_put(leaf, replicated()).addressable_data(0)
 
 
 def is_traced(tree: Any) -> bool:
@@ -95,28 +103,38 @@ def call_on_host(function: Callable[[Any], Any], results: Any, arguments: Any) -
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
-    """Apply a row-wise function to a tree of arrays in bounded memory, over all devices.
+    """Apply a row-wise function to a tree of arrays in bounded memory, over all devices and hosts.
 
     Chunks have one shape, so `function` compiles once. The results are NumPy arrays if the first
     leaf of `rows` is one.
     """
     if is_traced(rows):
         return function(rows)
-    first = jax.tree.leaves(rows)[0]
-    n = len(first)
-    per_device = np.clip(_CHUNK_ELEMENTS // math.prod(first.shape[1:]), 1, _CHUNK_ROWS)
-    size, parts = min(n, jax.device_count() * int(per_device)), []
+    first, devices, processes = jax.tree.leaves(rows)[0], jax.local_device_count(), hosts.count()
+    n, sharding = len(first), split_rows(local=True)
+    limit = max(_CHUNK_ELEMENTS // math.prod(first.shape[1:]), 1)
+    limit = min(limit, _CPU_CHUNK_ROWS) if jax.default_backend() == "cpu" else limit
+    size = devices * min(limit, -(-n // (devices * processes)))
 
     def collected(part: Any) -> Any:
-        return part if isinstance(first, jax.Array) or is_traced(part) else jax.device_get(part)
+        stays = (isinstance(first, jax.Array) and processes == 1) or is_traced(part)
+        return part if stays else jax.device_get(part)
 
-    if size == n:
-        return collected(function(jax.device_put(rows, split_rows(n))))
-    rows = jax.tree.map(np.asarray, rows)
-    for start in range(0, n, size):
-        chunk = jax.tree.map(itemgetter(np.arange(start, start + size).clip(max=n - 1)), rows)
-        parts.append(function(jax.device_put(chunk, split_rows(size))))
-        if len(parts) > 1:  # one behind, so that the devices are never idle
-            parts[-2] = collected(parts[-2])
-    parts[-1] = collected(parts[-1])
-    return jax.tree.map(lambda *pieces: namespace(pieces).concatenate(pieces)[:n], *parts)
+    if size == n and processes == 1:
+        return collected(function(jax.device_put(rows, sharding)))
+    rows = jax.tree.map(lambda leaf: np.asarray(whole(leaf)), rows)
+    if processes > 1 and len(set(hosts.exchange(lambda: digest(rows)))) > 1:
+        raise InputError("every process must pass the same points: they share the work on them")
+
+    def own_parts() -> dict[int, Any]:
+        parts: dict[int, Any] = {}
+        for start in hosts.share_of(range(0, n, size)):
+            chunk = jax.tree.map(itemgetter(np.arange(start, start + size).clip(max=n - 1)), rows)
+            parts[start] = function(jax.device_put(chunk, sharding))
+            if (before := start - size * processes) in parts:  # one behind, so no device idles
+                parts[before] = collected(parts[before])
+        return collected(parts)
+
+    parts = {start: part for share in hosts.exchange(own_parts) for start, part in share.items()}
+    in_order = (parts[start] for start in sorted(parts))
+    return jax.tree.map(lambda *pieces: namespace(pieces).concatenate(pieces)[:n], *in_order)

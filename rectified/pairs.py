@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from rectified.devices import Array
+from rectified.memory import read_rows
 
 Tree = TypeVar("Tree")
 
@@ -54,7 +55,8 @@ def take(tree: Tree, rows: Array) -> Tree:
     def gather(leaf: Array) -> Array:
         if isinstance(leaf, jax.Array) or isinstance(rows, jax.core.Tracer):
             return _take_on_device(leaf, rows)
-        return leaf.take(np.asarray(rows), axis=0)
+        on_host = np.asarray(rows)
+        return read_rows(leaf, on_host) if isinstance(leaf, np.ndarray) else leaf[on_host]
 
     return jax.tree.map(gather, tree)
 

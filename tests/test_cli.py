@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from oracles import gaussians, uvp
 
@@ -64,6 +65,25 @@ def test_text_labels():
     assert (np.load("west.npy")[:, 0] < 0).mean() > 0.9
 
 
+def test_tables_keep_their_names_and_labels(folder):
+    a, b, sides = (np.load(f"{name}.npy") for name in ("a", "b", "sides"))
+    source = pd.DataFrame(a, columns=["u", "v"]).assign(side=np.where(a[:, 0] > 0, "east", "west"))
+    source.to_csv("a.csv", sep=";")
+    pd.DataFrame({"side": sides, "v": b[:, 1] + 100, "u": b[:, 0]}).to_parquet("b.parquet")
+    train = "train --source a.csv --target b.parquet --labels side --width 32 --steps 500"
+    assert run(f"{train} --rounds 0 --out t") == 0
+    (folder / "a.csv").unlink()
+    source.assign(cell="x")[:300].iloc[:, ::-1].to_csv("x.tsv", sep="\t", index=False)
+    assert run("sample t --input x.tsv --label side --out y.csv") == 0
+    assert run("sample t --n 300 --out y.parquet") == 0
+    carried, drawn = pd.read_csv("y.csv"), pd.read_parquet("y.parquet")
+    assert carried.label.tolist() == source.side[:300].tolist()
+    for table in (carried, drawn):
+        assert list(table) == ["u", "v", "label"]
+        assert table.v.mean() == pytest.approx(100, abs=0.5)
+        assert ((table.u > 0) == (table.label == "east")).mean() > 0.9
+
+
 def test_distil_a_run():
     teach = "train --source a.npy --target b.npy --teacher run --distill 1 --rounds 1 --steps 200"
     assert run(f"{teach} --out student") == 0
@@ -88,6 +108,14 @@ def test_distil_a_run():
         ("train typo.toml", "'stpes'"),
         ("train wrong.toml", "steps: Input should be a valid integer"),
         ("train mongo", "monge"),
+        ("train demo --stpes 3", "--stpes"),
+        ("train demo --steps many", "many"),
+        ("train demo --patch 2", "--patch has no effect with --network mlp"),
+        ("train demo --network unet", "an image has shape"),
+        ("train --target b.npy --ignore id", "column 'id'"),
+        ("train --target b.npy --labels kind", "no column 'kind'"),
+        ("sample run --n 3 --guidance 2", "guidance has no effect"),
+        ("sample run --n 99999999999999", "limit here is"),
         ("sample run --input wide.npy", "shape (2,), not (3,)"),
         ("sample run --n 3 --label 1", "without conditions"),
         ("sample run", "--n or --input"),

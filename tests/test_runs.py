@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 import signal
@@ -7,11 +8,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from oracles import gaussians
 from test_training import Custom
 
 import rectified as rf
+from rectified.couplings import renewal
+from rectified.couplings.pool import Pool
 from rectified.training import resume
 
 DATA = gaussians(np.random.default_rng(0), 500)
@@ -27,6 +31,14 @@ TINY = {
 
 def train(out, **changes):
     return rf.reflow(*DATA, out=out, **TINY | changes)
+
+
+def crash_at(*stop):
+    def crash(record):
+        if (record["round"], record.get("step")) == stop:
+            raise MemoryError
+
+    return crash
 
 
 def records(run):
@@ -55,13 +67,8 @@ def test_a_moved_run_opens_at_any_round(key, finished, tmp_path):
 def test_resuming_gives_the_same_bits(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
     for stop in [(0, 200), (1, None), (2, 250)]:
-
-        def crash(record, stop=stop):
-            if (record["round"], record.get("step")) == stop:
-                raise MemoryError
-
         with pytest.raises(MemoryError):
-            train(tmp_path, callback=crash)
+            train(tmp_path, callback=crash_at(*stop))
     steps = []
     flow = train(tmp_path, callback=lambda record: steps.append(record.get("step")))
     assert steps == [250, None]
@@ -132,6 +139,79 @@ def test_a_damaged_round_leaves_the_others_usable(finished, tmp_path):
     assert len(rf.load(run, round=1).metrics) == 2
 
 
+def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(MemoryError):
+        train(tmp_path, callback=crash_at(0, 250))
+    shutil.rmtree(tmp_path / "progress/0/200/d")
+    with pytest.raises(rf.RunError, match=r"progress/0/200 is damaged \(remove it"):
+        train(tmp_path)
+    shutil.rmtree(tmp_path / "progress/0/200")
+    np.testing.assert_array_equal(train(tmp_path).transport(X), finished[1].transport(X))
+
+
+def test_a_failed_save_stops_training_and_spares_the_last_one(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as disk:
+
+        def fill_disk(record):
+            if record["step"] == 200:
+                disk.setattr(ocp.PyTreeCheckpointHandler, "finalize", full)
+
+        with pytest.raises(rf.RunError, match=r"cannot write the checkpoint .*200.*No space left"):
+            train(tmp_path, callback=fill_disk)
+    steps = []
+    flow = train(tmp_path, callback=lambda record: steps.append(record.get("step")))
+    assert steps[0] == 200
+    np.testing.assert_array_equal(flow.transport(X), finished[1].transport(X))
+
+
+def test_divergence_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+    sudden = optax.sgd(optax.piecewise_constant_schedule(1e-3, {120: 1e20}))
+    with pytest.raises(rf.SolverError, match=r"not finite at step 12\d"):
+        train(tmp_path, optimizer=sudden)
+    (kept,) = (tmp_path / "progress" / "0").iterdir()
+    assert kept.name == "100"
+    assert all(np.isfinite(v).all() for v in ocp.PyTreeCheckpointer().restore(kept).values())
+
+
+def test_pair_generation_goes_on_from_its_last_shard(tmp_path, monkeypatch):
+    monkeypatch.setattr(renewal, "SHARD_ELEMENTS", 400)
+    settings, write, written = {"renewal": rf.Renewal(block_size=64), "rounds": 1}, Pool.write, []
+    expected = train(None, **settings).transport(X)
+
+    def write_three(pool, shard, pairs, error):
+        written.append((shard, pairs))
+        if len(written) == 4:
+            raise MemoryError
+        write(pool, shard, pairs, error)
+
+    monkeypatch.setattr(Pool, "write", write_three)
+    with pytest.raises(MemoryError):
+        train(tmp_path, **settings)
+    np.testing.assert_array_equal(train(tmp_path, **settings).transport(X), expected)
+    assert [shard for shard, _ in written] == [0, 1, 2, 3, 3, 4]
+    starts = np.hstack([pairs.x0[:, 0] for pairs in dict(written).values()])
+    assert len(np.unique(starts)) == len(starts) == 900  # each training point of both ends, once
+    assert not any(tmp_path.glob("pairs/*"))
+
+
+def test_work_that_cannot_fit_is_refused_at_once(key, finished):
+    with pytest.raises(rf.InputError, match=r"limit here is .* GB: draw them in several parts"):
+        finished[1].sample(key, 10**13)
+    with pytest.raises(rf.InputError, match=r"generated pairs .* fewer pairs"):
+        rf.reflow(None, DATA[1], renewal=rf.Renewal(pairs=10**15), callback=pytest.fail)
+    with pytest.raises(rf.InputError, match="lower block_size, reuse or batch_size"):
+        train(None, batch_size=10**12)
+    with pytest.raises(rf.InputError, match="lower the width"):
+        rf.MLP(2, width=10**6)
+
+
 def test_semidiscrete_potentials_are_stored(rng, tmp_path):
     settings = TINY | {"block_size": None, "rounds": 0, "matcher": rf.Semidiscrete()}
     rf.reflow(None, rng.normal(size=(100, 2)), out=tmp_path, **settings)
@@ -145,5 +225,6 @@ def test_a_run_of_format_1_opens():
     flow, expected = rf.load(folder / "format-1"), np.load(folder / "format-1.npy")
     carried = flow.transport(expected[0], cond="b")
     np.testing.assert_allclose(carried, expected[1], atol=1e-4)
+    assert flow.columns == ("east", "north")
     assert flow.sample(jax.random.key(0), 3).shape == (3, 2)
     assert [measured["round"] for measured in flow.metrics] == [0, 1]

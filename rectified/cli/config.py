@@ -1,14 +1,10 @@
-"""The settings of `rectified train`, its presets, and the objects that they stand for."""
+"""The settings of each command. Their docstrings are its help."""
 
-import math
-import tomllib
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import rectified as rf
-from rectified.errors import InputError
+from tyro.conf import Positional
 
 Times = Literal["uniform", "start-heavy", "logit-normal", "u-shaped"]
 Loss = Literal["squared", "pseudo-huber"]
@@ -16,18 +12,24 @@ Loss = Literal["squared", "pseudo-huber"]
 
 @dataclass(frozen=True)
 class Train:
-    """Train a flow. Start from a preset (demo, plane, monge) or a TOML file of these settings."""
+    """Train, from a TOML file or a preset (demo, plane, monge, fashion-mnist, cifar10)."""
 
     out: Path | None = None
     """The run directory. Repeating a command resumes its run."""
     source: str = "normal"
-    """A .npy file, or normal, moons, s-curve, eight-gaussians, wide-moons, wide-eight-gaussians."""
+    """A file, or normal, moons, s-curve, eight-gaussians, wide-moons, wide-eight-gaussians."""
     target: str | None = None
-    """A .npy file or a built-in distribution."""
-    labels: Path | None = None
-    """A .npy file with a label, or float conditions, for each target point."""
-    source_labels: Path | None = None
-    """The same for the source, if it has its own."""
+    """A .npy, .npz, .csv, .tsv or .parquet file, a folder of images, or a built-in distribution."""
+    labels: str | None = None
+    """A column, or a file with a label or float conditions for each target. A folder's is label."""
+    source_labels: str | None = None
+    """The same for the source. If it has the column of --labels, that is used."""
+    columns: tuple[str, ...] = ()
+    """The columns to train on; all but the labels if not given."""
+    ignore: tuple[str, ...] = ()
+    """Columns to leave out."""
+    tensorboard: bool = False
+    """Log to the run's tensorboard folder too."""
     rounds: int = 2
     """Reflow rounds after the first fit."""
     seed: int = 0
@@ -42,12 +44,26 @@ class Train:
     cond_weight: float = 100.0
     """The weight of float conditions in the cost."""
 
-    network: Literal["mlp", "gradient"] = "mlp"
-    """A gradient field comes closer to the Monge map."""
+    network: Literal["mlp", "gradient", "unet", "transformer"] = "mlp"
+    """A gradient field comes closer to the Monge map. The last two are for images."""
     width: int | None = None
-    """Units in a hidden layer; chosen from the dimension if not given."""
-    depth: int = 3
-    """Hidden layers."""
+    """Units, or channels, in a hidden layer. Each network has its own defaults."""
+    depth: int | None = None
+    """Hidden layers, or a UNet's blocks at each resolution."""
+    patch: int | None = None
+    """The side of a transformer's patches."""
+    multipliers: tuple[int, ...] | None = None
+    """A UNet's channels at each resolution, as multiples of the width."""
+    attention: tuple[int, ...] | None = None
+    """The heights, in pixels, at which a UNet attends."""
+    dropout: float | None = None
+    """The rate inside an image network."""
+    label_dropout: float | None = None
+    """The share of points that an image network sees without labels, which guidance needs."""
+    precision: Literal["float32", "bfloat16"] | None = None
+    """What an image network computes in. Its weights stay in float32."""
+    remat: bool = False
+    """Compute an image network's blocks again for the gradient, to save memory."""
 
     steps: int = 4000
     """Optimiser steps in each round."""
@@ -61,6 +77,12 @@ class Train:
     """The peak of the schedule."""
     ema: float = 0.999
     """The decay of the weights' moving average."""
+    clip: float | None = None
+    """The largest global norm of a gradient."""
+    accumulate: int = 1
+    """In how many parts a batch's gradient is computed, to save memory."""
+    shard_state: bool = False
+    """Share the weights and the optimiser's state among the devices."""
     times: Times = "uniform"
     """Where along the paths the first fit trains."""
     path: Literal["linear", "trigonometric", "diffusion", "bridge"] = "linear"
@@ -88,6 +110,8 @@ class Train:
     """The share of generated pairs that start from real targets."""
     solver_steps: int = 12
     """The RK4 steps that generate a pair."""
+    reflow_guidance: float = 1.0
+    """The guidance of the first generated pairs, which later flows keep. It needs --backward 0."""
 
     teacher: Path | None = None
     """A run whose last flow replaces the first fit, and whose network is trained further."""
@@ -95,149 +119,66 @@ class Train:
     """Train the teacher's student for exactly this many Euler steps. It needs --rounds 1."""
 
 
-PRESETS = {
-    "demo": Train(
-        source="wide-moons",
-        target="wide-eight-gaussians",
-        coupling="independent",
-        learning_rate=1e-2,
-    ),
-    "plane": Train(
-        width=64,
-        depth=4,
-        optimizer="soap",
-        learning_rate=1e-2,
-        steps=8000,
-        batch_size=512,
-        block_size=4096,
-        reuse=8,
-        reflow_loss="pseudo-huber",
-        rounds=1,
-    ),
-    "monge": Train(
-        network="gradient",
-        optimizer="soap",
-        learning_rate=1e-2,
-        steps=14_000,
-        batch_size=1024,
-        block_size=8192,
-        reuse=12,
-        reflow_share=0.3,
-        reflow_batch_size=512,
-        reflow_learning_rate=3e-3,
-        reflow_loss="pseudo-huber",
-        pairs=200_000,
-        solver_steps=8,
-        rounds=1,
-    ),
-}
+@dataclass(frozen=True)
+class Sample:
+    """Draw new points from a run, or carry given ones through it."""
+
+    run: Positional[Path]
+    """The run directory."""
+    out: Path
+    """A .npy, .npz, .csv, .tsv or .parquet file, or a new folder for PNG files."""
+    n: int | None = None
+    """How many points to draw."""
+    input: Path | None = None
+    """A file or folder of points to carry, in place of --n."""
+    label: str | None = None
+    """One class for all points, a column of --input, or a file with a label for each."""
+    columns: tuple[str, ...] = ()
+    """The columns of --input that hold the points; by default those of the run."""
+    ignore: tuple[str, ...] = ()
+    """Columns of --input to leave out."""
+    guidance: float = 1.0
+    """The scale of classifier-free guidance."""
+    steps: int | None = None
+    """Solver steps; if not given, 1 after reflow and 100 after a first fit alone."""
+    solver: Literal["euler", "midpoint", "heun", "rk4", "adaptive"] = "euler"
+    """The ODE solver."""
+    inverse: bool = False
+    """Carry --input from the target back to the source."""
+    round: int | None = None
+    """The round to use; the last if not given."""
+    seed: int = 0
+    """For the points that --n draws."""
 
 
-def starting_point(name: str) -> Train:
-    """The settings of a preset or a TOML file. Paths in a file are relative to that file."""
-    if name in PRESETS:
-        return PRESETS[name]
-    if not name.lower().endswith(".toml"):
-        raise InputError(f"{name!r} is neither a .toml file nor a preset ({', '.join(PRESETS)})")
-    from pydantic import TypeAdapter, ValidationError  # slow to import
+@dataclass(frozen=True)
+class Evaluate:
+    """Measure every round of a run on its held-out points."""
 
-    try:
-        written = tomllib.loads(Path(name).read_text("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{name} is not valid TOML in UTF-8: {error}") from None
-    values = {key.replace("-", "_"): value for key, value in written.items()}
-    if unknown := sorted(values.keys() - {field.name for field in fields(Train)}):
-        raise InputError(
-            f"{name} has an unknown setting, {unknown[0]!r}: see rectified train --help"
-        )
-    try:
-        config = TypeAdapter(Train).validate_python(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(f"{name}: {problem['loc'][0]}: {problem['msg']}") from None
-    beside = Path(name).parent
-    moved: dict[str, Any] = {k: beside / v for k, v in vars(config).items() if isinstance(v, Path)}
-    files = {k: v for k in ("source", "target") if Path(v := getattr(config, k) or "").suffix}
-    moved |= {key: str(beside / file) for key, file in files.items()}
-    return replace(config, **moved)
+    run: Positional[Path]
+    """The run directory."""
 
 
-def refuse_idle_options(config: Train, given: set[str]) -> None:
-    """Refuse any of the `given` settings that the others leave without effect."""
-    reflowing = {"repair", "repair_block_size", "pairs", "backward", "solver_steps"}
-    reflowing |= {field.name for field in fields(Train) if field.name.startswith("reflow_")}
-    first_fit = {"coupling", "block_size", "epsilon", "reuse", "times", "path", "loss"}
-    rules = [
-        (config.coupling != "sinkhorn", {"epsilon"}, f"--coupling {config.coupling}"),
-        (config.coupling in ("independent", "semidiscrete"), {"block_size"}, "this coupling"),
-        (config.labels is None, {"source_labels", "cond_weight"}, "no --labels"),
-        (config.rounds == 0, reflowing, "--rounds 0"),
-        (not config.repair, {"repair_block_size"}, "--no-repair"),
-        (config.teacher is None, {"distill"}, "no --teacher"),
-        (config.teacher is not None, first_fit | {"network", "width", "depth"}, "a --teacher"),
-        (config.distill is not None, {"reflow_times"}, "--distill"),
-    ]
-    for applies, idle, cause in rules:
-        if applies and idle & given:
-            raise InputError(f"--{min(idle & given).replace('_', '-')} has no effect with {cause}")
+@dataclass(frozen=True)
+class Report:
+    """Write one self-contained HTML page on a run, or compare several."""
+
+    runs: Positional[tuple[Path, ...]]
+    """The run directories."""
+    out: Path | None = None
+    """The page; report.html in the first run if not given."""
 
 
-def reflow_arguments(config: Train) -> dict[str, Any]:
-    """The keywords of `rf.reflow` that say how to train, as opposed to what on."""
-    from rectified.nets.catalogue import NETWORKS
-    from rectified.training.reflow import REFLOW_TIMES
+@dataclass(frozen=True)
+class Launch:
+    """Join other hosts, then run the command or the Python script that follows these options.
 
-    times = {
-        "uniform": rf.Uniform(),
-        "start-heavy": REFLOW_TIMES,
-        "logit-normal": rf.LogitNormal(),
-        "u-shaped": rf.UShaped(),
-    }
-    losses = {"squared": rf.squared_loss, "pseudo-huber": rf.pseudo_huber_loss}
-    paths = {
-        "linear": rf.linear,
-        "trigonometric": rf.trigonometric,
-        "diffusion": rf.VariancePreserving(),
-        "bridge": rf.BrownianBridge(),
-    }
-    matchers = {
-        "independent": rf.Independent(),
-        "exact": rf.Exact(),
-        "sinkhorn": rf.Sinkhorn() if config.epsilon is None else rf.Sinkhorn(config.epsilon),
-        "semidiscrete": rf.Semidiscrete(),
-    }
-    later = {
-        "steps": math.ceil(config.steps * config.reflow_share),
-        "batch_size": config.reflow_batch_size,
-        "learning_rate": config.reflow_learning_rate,
-        "times": times[config.reflow_times] if config.distill is None else rf.Grid(config.distill),
-        "loss": losses[config.reflow_loss],
-    }
-    repair = rf.Exact() if config.repair else None
-    unchanged = ("rounds", "steps", "batch_size", "reuse", "optimizer", "learning_rate", "ema")
-    arguments = {name: getattr(config, name) for name in unchanged} | {
-        "times": times[config.times],
-        "path": paths[config.path],
-        "loss": losses[config.loss],
-        "cost": rf.Cost(cond_weight=config.cond_weight),
-        "later": {name: value for name, value in later.items() if value is not None},
-        "renewal": rf.Renewal(
-            config.pairs, repair, config.repair_block_size, config.backward, config.solver_steps
-        ),
-    }
-    if config.teacher is not None:
-        teacher = rf.load(config.teacher)
-        return arguments | {"teacher": teacher, "model": teacher.model}
-    return arguments | {
-        "model": partial(NETWORKS[config.network], width=config.width, depth=config.depth),
-        "matcher": matchers[config.coupling],
-        "block_size": None if config.coupling == "semidiscrete" else config.block_size,
-    }
-
-
-def preset(name: str, **changes: Any) -> dict[str, Any]:
-    """A preset or TOML file as keywords: `rf.reflow(a, b, **rf.preset("monge", rounds=3))`.
-
-    `changes` are named like the flags of `rectified train`.
+    Under Slurm or Open MPI, and on TPU pods, no option is needed.
     """
-    return reflow_arguments(replace(starting_point(name), **changes))
+
+    coordinator: str | None = None
+    """The first host's address, as HOST:PORT."""
+    processes: int | None = None
+    """How many processes there are."""
+    process_id: int | None = None
+    """This one's number, from 0."""

@@ -1,93 +1,91 @@
 """`rectified COMMAND`: parse the arguments, run the command, and keep errors to one line."""
 
+import io
+import runpy
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import redirect_stderr
+from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import tyro
-from tyro.conf import Positional, subcommand
+from tyro.conf import subcommand
 
-from rectified.cli.config import Train, refuse_idle_options, starting_point
-from rectified.errors import RectifiedError
+from rectified.cli.config import Evaluate, Launch, Report, Sample, Train
+from rectified.cli.presets import starting_point
+from rectified.errors import InputError, RectifiedError
 
-
-@dataclass(frozen=True)
-class Sample:
-    """Draw new points from a run, or carry given ones through it."""
-
-    run: Positional[Path]
-    """The run directory."""
-    out: Path
-    """The .npy file to write."""
-    n: int | None = None
-    """How many points to draw."""
-    input: Path | None = None
-    """A .npy file of points to carry, in place of --n."""
-    label: str | None = None
-    """One class for all points, or a .npy file with a label or condition for each."""
-    steps: int | None = None
-    """Solver steps; if not given, 1 after reflow and 100 after a first fit alone."""
-    solver: Literal["euler", "midpoint", "heun", "rk4", "adaptive"] = "euler"
-    """The ODE solver."""
-    inverse: bool = False
-    """Carry --input from the target back to the source."""
-    round: int | None = None
-    """The round to use; the last if not given."""
-    seed: int = 0
-    """For the points that --n draws."""
+_SHARED = ("train", "sample", "evaluate")  # the commands that hosts can share
 
 
-@dataclass(frozen=True)
-class Evaluate:
-    """Measure every round of a run on its held-out points."""
+def _parse(arguments: list[str], start: Train) -> Any:
+    commands: Any = Annotated[Train, subcommand("train", default=start)]
+    description = "Straight, near-optimal flows between two distributions."
+    with redirect_stderr(io.StringIO()) as complaint:
+        try:
+            return tyro.cli(
+                commands | Sample | Evaluate | Report | Launch,
+                args=arguments,
+                prog="rectified",
+                description=description,
+            )
+        except SystemExit as stop:
+            if not stop.code:
+                raise
+    # tyro draws a box, whose first part names the mistake.
+    lines = (line.strip("│|╰╯+ ") for line in complaint.getvalue().splitlines()[1:])
+    mistake = " ".join(takewhile(lambda line: line.strip("─-"), lines))
+    raise InputError(f"{' '.join(mistake.split())} (see --help)")
 
-    run: Positional[Path]
-    """The run directory."""
 
+def _launch(arguments: list[str]) -> None:
+    follows = (k for k, word in enumerate(arguments) if word in _SHARED or word.endswith(".py"))
+    split = next(follows, len(arguments))
+    options, rest = _parse(arguments[:split], Train()), arguments[split:]
+    if not rest:
+        raise InputError(f"launch needs a Python script, or one of {', '.join(_SHARED)}")
+    from rectified import hosts
 
-@dataclass(frozen=True)
-class Report:
-    """Write one self-contained HTML page on a run, or compare several."""
-
-    runs: Positional[tuple[Path, ...]]
-    """The run directories."""
-    out: Path | None = None
-    """The page; report.html in the first run if not given."""
+    hosts.join(options.coordinator, options.processes, options.process_id)
+    if rest[0] in _SHARED:
+        return _run(rest)
+    sys.argv, sys.path[0] = rest, str(Path(rest[0]).resolve().parent)
+    runpy.run_path(rest[0], run_name="__main__")
+    return None
 
 
 def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["launch"]:
+        return _launch(arguments)
     start, from_file = Train(), False
     if arguments[:1] == ["train"] and arguments[1:] and not arguments[1].startswith("-"):
         from_file = arguments[1].lower().endswith(".toml")
         start = starting_point(arguments.pop(1))
-    command = tyro.cli(
-        Annotated[Train, subcommand("train", default=start)] | Sample | Evaluate | Report,
-        args=arguments,
-        prog="rectified",
-        description="Straight, near-optimal flows between two distributions.",
-    )
-    from rectified.cli import commands  # only now, so that --help does not wait for JAX
-
+    command = _parse(arguments, start)
+    # Each command imports its own needs, so that --help does not wait for JAX.
     if isinstance(command, Train):
+        from rectified.cli.train import train
+
         unchosen = vars(Train() if from_file else start)
-        refuse_idle_options(command, {k for k, v in vars(command).items() if v != unchosen[k]})
-        commands.train(command)
-    elif isinstance(command, Sample):
-        commands.sample(**vars(command))
-    elif isinstance(command, Evaluate):
-        commands.evaluate(command.run)
-    else:
-        commands.report(command.runs, command.out)
+        return train(command, {k for k, v in vars(command).items() if v != unchosen[k]})
+    if isinstance(command, Sample):
+        from rectified.cli.sample import sample
+
+        return sample(command)
+    from rectified.cli import review
+
+    if isinstance(command, Evaluate):
+        return review.evaluate(command.run)
+    return review.report(command.runs, command.out)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
-    except (RectifiedError, OSError) as error:
-        print(f"rectified: {error}", file=sys.stderr)
+    except (RectifiedError, OSError, MemoryError) as error:
+        print(f"rectified: {str(error) or 'out of memory'}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("rectified: interrupted; repeat the command to go on", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Optimal transport from a continuous source to a whole data set, free of mini-batch bias."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from threading import Lock
@@ -7,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rectified import keys
+from rectified import hosts, keys
 from rectified.conditions import continuous_columns, label_columns, rows_by_class
 from rectified.couplings.coupling import describe_pairs
 from rectified.data.distributions import Empirical, as_source_and_target, sample_given
-from rectified.devices import ahead, host_cores
 from rectified.errors import InputError, SolverError
 from rectified.keys import Key
+from rectified.memory import require_room
 from rectified.ot.assignment import MAX_POINTS
 from rectified.ot.costs import as_cost, condition_coordinates, flat_points, joint_radius
 from rectified.ot.semidiscrete import Cells, mean_chi_square, sampled_potential
@@ -69,6 +70,8 @@ class SemidiscreteCoupling:
         if not isinstance(self.target, Empirical) or len(self.target) > MAX_POINTS:
             raise InputError(f"semidiscrete pairing needs an array of at most {MAX_POINTS} targets")
         n = len(self.target)
+        size = 24 * n * math.prod(self.target.x.shape[1:])
+        require_room(size, "semidiscrete pairing of this data set", "use exact pairing")
         if isinstance(self.source, Empirical) and len(self.source) < _SOURCE_POINTS_PER_TARGET * n:
             raise InputError(
                 "semidiscrete pairing needs a continuous source, or at least "
@@ -119,7 +122,7 @@ class SemidiscreteCoupling:
             return sampled_potential(draw(_FIT, k), cells.points)
 
         total, error, tolerance = np.zeros(len(rows)), np.inf, self._settings.tolerance
-        for count, g in enumerate(ahead(solve, range(self._settings.max_solves), host_cores()), 1):
+        for count, g in enumerate(hosts.spread(solve, range(self._settings.max_solves)), 1):
             total += g
             if count % _SOLVES_PER_CHECK == 0 and count * repeats * tolerance >= 0.8:
                 generator = keys.generator(keys.derive(number, _CHECK, count))

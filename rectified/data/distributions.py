@@ -1,7 +1,8 @@
 """What can be drawn from: arrays, samplers and Gaussians. Draws happen on the host."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,12 +17,13 @@ from rectified.conditions import (
     require_same_structure,
     rows_by_class,
 )
+from rectified.data.points import aligned, checked_points, column_names
+from rectified.data.records import Records, is_random_access
 from rectified.errors import InputError
 from rectified.keys import Key
 from rectified.pairs import Draw, take
 
 _REPRESENTATIVE_DRAWS = 16_384
-_CHECKED_ELEMENTS = 1 << 22
 
 
 @runtime_checkable
@@ -58,9 +60,10 @@ class Sampler:
 class Empirical:
     """The given `rows` of `x`, with their conditions. Build one with `as_distribution`."""
 
-    x: np.ndarray
+    x: Any  # an array, or `Records`
     cond: Any
     rows: np.ndarray
+    columns: tuple[str, ...] = ()
 
     def sample(self, key: Key, n: int) -> Draw:
         """No row repeats before all have been drawn."""
@@ -87,38 +90,28 @@ def draw_rows(generator: np.random.Generator, rows: np.ndarray, n: int) -> np.nd
     return generator.permutation(np.r_[np.tile(rows, passes), chosen]) if passes else chosen
 
 
-def checked_points(x: Any, name: str) -> np.ndarray:
-    """`x` as finite real points of shape `(n, ...)`. A vector holds points of one dimension."""
-    x = np.asarray(x)
-    x = x.astype(np.float32) if x.dtype == jax.numpy.bfloat16 else x
-    if x.dtype.kind not in "biuf":
-        raise InputError(f"{name} must hold real numbers, not {x.dtype}")
-    if x.ndim == 0 or x.size == 0:
-        raise InputError(f"{name} is empty: its shape is {x.shape}")
-    x = x[:, None] if x.ndim == 1 else x
-    stride = max(1, _CHECKED_ELEMENTS // x[0].size)
-    for start in range(0, len(x) if x.dtype.kind == "f" else 0, stride):
-        finite = np.isfinite(x[start : start + stride])
-        if not finite.all():
-            row, column = np.argwhere(~finite.reshape(len(finite), -1))[0]
-            raise InputError(
-                f"{name} has NaN or infinity at row {start + row}, column {column} (counted from 0)"
-            )
-    return x
-
-
 def as_distribution(data: Any, cond: Any = None, name: str = "the data") -> Distribution:
-    """A distribution from an array with its conditions, a function `(key, n)`, or itself."""
+    """A distribution from an array or a random-access source, a function `(key, n)`, or itself."""
+    if isinstance(data, str | os.PathLike):
+        raise InputError(f"{name} is a path: open it with rf.read")
+    if isinstance(data, Empirical) and data.cond is None and cond is not None:
+        return replace(data, cond=_checked_conditions(cond, len(data.x), name))
     if not hasattr(data, "__array__") and (isinstance(data, Distribution) or callable(data)):
         if cond is not None:
             raise InputError(f"{name} is not an array, so it must draw its own conditions")
         return data if isinstance(data, Distribution) else Sampler(data)
-    x = checked_points(data, name)
-    cond = jax.device_get(as_conditions(cond, len(x)))
+    x = Records(data, name) if is_random_access(data) else checked_points(data, name)
+    cond = x.cond if cond is None and isinstance(x, Records) else cond
+    cond = _checked_conditions(cond, len(x), name)
+    return Empirical(x, cond, np.arange(len(x)), column_names(data))
+
+
+def _checked_conditions(cond: Any, n: int, name: str) -> Any:
+    cond = jax.device_get(as_conditions(cond, n))
     for leaf in jax.tree.leaves(cond):
         if leaf.dtype.kind == "f":
             checked_points(leaf, f"the condition of {name}")
-    return Empirical(x, cond, np.arange(len(x)))
+    return cond
 
 
 def as_source_and_target(
@@ -128,6 +121,9 @@ def as_source_and_target(
     target = as_distribution(target, cond, "the target")
     shape = point_shape(target)
     source = as_distribution(Normal(shape) if source is None else source, source_cond, "the source")
+    if isinstance(target, Empirical) and target.columns and (names := column_names(source)):
+        x = aligned(target.x, target.columns, names, "the target")
+        target, shape = replace(target, x=x, columns=names), x.shape[1:]
     if point_shape(source) != shape:
         raise InputError(
             f"the source's points have shape {point_shape(source)}, but the target's have {shape}"
@@ -148,6 +144,13 @@ def as_empirical(
         return distribution
     x, cond = jax.device_get(distribution.sample(key, n))
     return Empirical(x, cond, np.arange(len(x)))
+
+
+def draw_conditions(distribution: Distribution, key: Key, n: int) -> Any:
+    """The conditions of `n` draws. A data set's points are not read for that."""
+    if isinstance(distribution, Empirical):
+        return take(distribution.cond, draw_rows(keys.generator(key), distribution.rows, n))
+    return distribution.sample(key, n).cond
 
 
 def sample_given(distribution: Distribution, key: Key, n: int, cond: Any) -> Draw:
@@ -177,9 +180,9 @@ def hold_out(distribution: Distribution, key: Key, n: int) -> tuple[Distribution
     """
     if not isinstance(distribution, Empirical):
         return distribution, distribution
-    x, cond, rows = distribution.x, distribution.cond, distribution.rows
+    rows = distribution.rows
     spare = np.setdiff1d(rows, [members[0] for members in distribution.classes.values()] or rows[0])
     if not len(spare):
         raise InputError("too few points: some class needs two, so that one can be held out")
     held = keys.generator(key).permutation(spare)[: np.clip(len(rows) // 10, 1, n)]
-    return Empirical(x, cond, np.setdiff1d(rows, held)), Empirical(x, cond, held)
+    return replace(distribution, rows=np.setdiff1d(rows, held)), replace(distribution, rows=held)

@@ -1,7 +1,8 @@
 """A trained velocity with its source."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,20 +12,17 @@ from jax.tree_util import Partial
 
 from rectified import keys
 from rectified.conditions import as_conditions, is_continuous
-from rectified.data.distributions import (
-    Distribution,
-    Normal,
-    checked_points,
-    draw_rows,
-    sample_given,
-)
+from rectified.data.distributions import Distribution, Normal, draw_rows, sample_given
+from rectified.data.points import aligned, checked_points, column_names, listed
 from rectified.devices import Array, as_array, is_traced, namespace
 from rectified.errors import InputError
 from rectified.flows.frame import Frame, outer_velocity
+from rectified.flows.guidance import guide
 from rectified.flows.likelihood import log_likelihood, standard_normal_log_density
 from rectified.flows.solvers import Solution, Solver, integrate
 from rectified.flows.velocity import Velocity, as_pytree
 from rectified.keys import Key
+from rectified.memory import require_room
 from rectified.pairs import take
 
 
@@ -42,6 +40,9 @@ class Flow:
         steps: The number of forward Euler steps to take when none is given. Other solves take 100.
         distilled: Whether the network was trained for exactly `steps` Euler steps.
         metrics: The held-out measures of every round up to this one.
+        columns: The names of a point's columns, if the data had any. Results are in this order.
+        uint8: Whether the source and the target were uint8. Points that arrive at such an end
+            are clipped to the range from 0 to 255, except by `solve`.
     """
 
     model: Any
@@ -53,6 +54,8 @@ class Flow:
     steps: int = 100
     distilled: bool = False
     metrics: tuple[dict[str, Any], ...] = ()
+    columns: tuple[str, ...] = ()
+    uint8: tuple[bool, bool] = (False, False)
 
     def __repr__(self) -> str:
         return f"Flow({type(self.model).__name__}, shape={self.shape}, steps={self.steps})"
@@ -65,6 +68,10 @@ class Flow:
     def velocity(self) -> Velocity:
         """The velocity in the user's own coordinates. Labels are integers here."""
         return Partial(outer_velocity, as_pytree(self.model) or Partial(self.model), self.frame)
+
+    def guided(self, scale: float) -> "Flow":
+        """This flow under classifier-free guidance, as in `guide`. A scale of 1 changes nothing."""
+        return self if scale == 1 else replace(self, model=guide(self.model, scale))
 
     def transport(
         self,
@@ -79,7 +86,8 @@ class Flow:
 
         `cond` has a row per point, or is one label for all. The rest is as in `integrate`.
         """
-        return self.solve(x, steps=steps, cond=cond, solver=solver, inverse=inverse).x1
+        x1 = self.solve(x, steps=steps, cond=cond, solver=solver, inverse=inverse).x1
+        return x1.clip(0, 255) if self.uint8[not inverse] and not np.ndim(steps) else x1
 
     def solve(
         self,
@@ -135,13 +143,18 @@ class Flow:
         """Draw `n` points. Without `cond`, a conditional flow draws training conditions."""
         if n < 1:
             raise InputError(f"cannot draw {n} points")
-        source_key, cond_key = keys.split(key)
-        if cond is None and self.conditions is not None:
-            rows = np.arange(len(jax.tree.leaves(self.conditions)[0]))
-            cond = take(self.conditions, draw_rows(keys.generator(cond_key), rows, n))
-        cond = self.encode(cond, n)
-        x0 = np.asarray(sample_given(self.source, source_key, n, cond).x)
+        require_room(16 * n * math.prod(self.shape), f"{n:,} points", "draw them in several parts")
+        cond = self.encode(self.draw_conditions(key, n) if cond is None else cond, n)
+        x0 = np.asarray(sample_given(self.source, keys.split(key)[0], n, cond).x)
         return self.transport(x0, steps=steps, cond=cond, solver=solver)
+
+    def draw_conditions(self, key: Key, n: int) -> Any:
+        """The conditions that `sample(key, n)` draws; `None` for an unconditional flow."""
+        if self.conditions is None:
+            return None
+        rows = np.arange(len(jax.tree.leaves(self.conditions)[0]))
+        cond = take(self.conditions, draw_rows(keys.generator(keys.split(key)[1]), rows, n))
+        return np.array(self.class_names)[cond] if self.class_names else cond
 
     def log_likelihood(
         self,
@@ -167,6 +180,7 @@ class Flow:
 
     def _points(self, x: Array) -> Array:
         points = x if is_traced(x) else checked_points(x, "the input")
+        points = aligned(points, column_names(x), self.columns, "the input")
         if points.shape[1:] != self.shape:
             raise InputError(f"the flow moves points of shape {self.shape}, not {points.shape[1:]}")
         return points
@@ -199,5 +213,5 @@ class Flow:
 def _require_known(labels: np.ndarray, known: np.ndarray) -> None:
     unknown = labels[~np.isin(labels, known)]
     if len(unknown):
-        choices = ", ".join(map(repr, known[:20].tolist())) + (", ..." if len(known) > 20 else "")
+        choices = listed(known.tolist(), 20)
         raise InputError(f"unknown label {unknown[0].item()!r}: the flow knows {choices}")

@@ -11,6 +11,7 @@ import numpy as np
 from rectified.devices import Array, as_array, is_traced
 from rectified.errors import InputError, SolverError
 from rectified.flows.velocity import Velocity, evaluate, run
+from rectified.memory import require_room
 
 Dynamics = Callable[[Array, Any], Any]
 
@@ -178,6 +179,9 @@ def integrate(
         trajectory: Keep the points at every time of the grid.
     """
     solver, times = as_solver(solver), time_grid(steps, inverse)
+    if trajectory:
+        size = 8 * len(times) * np.size(x0)
+        require_room(size, "this trajectory", "keep fewer points or fewer times")
     stepwise = isinstance(solver, RungeKutta)
     x1, path, counts = run(_carry, velocity, x0, cond, times, solver, trajectory, stepwise=stepwise)
     require_solved(x1, solver)

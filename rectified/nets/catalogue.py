@@ -1,29 +1,46 @@
 """The built-in networks as JSON, so that a run can rebuild its own without executing anything."""
 
+import inspect
 from dataclasses import asdict
 from typing import Any
+
+from flax import nnx
 
 from rectified.nets.conditioning import LeafEncoding
 from rectified.nets.mlp import MLP
 from rectified.nets.potential import GradientField
+from rectified.nets.transformer import Transformer
+from rectified.nets.unet import UNet
 
-NETWORKS = {"mlp": MLP, "gradient": GradientField}
+NETWORKS: dict[str, Any] = {
+    "mlp": MLP,
+    "gradient": GradientField,
+    "transformer": Transformer,
+    "unet": UNet,
+}
+
+
+def options_of(kind: str) -> list[str]:
+    """The keywords that shape a network, each of which it keeps as an attribute."""
+    names = inspect.signature(NETWORKS[kind].__init__).parameters
+    return [name for name in names if name not in ("self", "shape", "cond", "seed")]
 
 
 def describe_network(model: Any) -> dict[str, Any] | None:
     """What `build_network` needs; `None` for a network of the user's."""
     for kind, network in NETWORKS.items():
         if type(model) is network:
-            encodings = [asdict(encoding) for encoding in model.encodings]
-            return {"kind": kind, "width": model.width, "depth": model.depth, "cond": encodings}
+            encodings = getattr(model, "context", model).encodings
+            options = {name: getattr(model, name) for name in options_of(kind)}
+            return {"kind": kind, **options, "cond": [asdict(encoding) for encoding in encodings]}
     return None
 
 
-def build_network(description: dict[str, Any], shape: tuple[int, ...]) -> MLP:
+def build_network(description: dict[str, Any], shape: tuple[int, ...]) -> nnx.Module:
     """An untrained network of the described architecture."""
     cond = [
         LeafEncoding(leaf["columns"], *(tuple(leaf[name]) for name in ("classes", "mean", "std")))
         for leaf in description["cond"]
     ]
-    network = NETWORKS[description["kind"]]
-    return network(shape, width=description["width"], depth=description["depth"], cond=cond)
+    options = {name: value for name, value in description.items() if name not in ("kind", "cond")}
+    return NETWORKS[description["kind"]](shape, cond=cond, **options)

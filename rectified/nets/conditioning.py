@@ -53,6 +53,10 @@ def encodings_of(cond: Any) -> tuple[LeafEncoding, ...]:
 def condition_features(encodings: tuple[LeafEncoding, ...], cond: Any) -> list[jax.Array]:
     """The features of each leaf of `cond`, shape `(n, size)`."""
     leaves = jax.tree.leaves(cond)
+    if encodings and not leaves:
+        raise InputError(
+            "the network needs conditions: for guidance, train an image network with label_dropout"
+        )
     if len(leaves) != len(encodings):
         raise InputError(
             f"the network was built for {len(encodings)} condition arrays, but got {len(leaves)}"

@@ -1,6 +1,6 @@
 """A multilayer perceptron as a velocity field."""
 
-import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,25 +10,11 @@ from flax import nnx
 
 from rectified.errors import InputError
 from rectified.nets.conditioning import condition_features, encodings_of
+from rectified.nets.layers import dense
 
 TIME_FEATURES = 5
 
-
-def dense(inputs: int, outputs: int, generator: np.random.Generator | None = None) -> nnx.Linear:
-    """A layer of random weights, or of zeros without a `generator`.
-
-    They are drawn on the host, since JAX would compile a sampler for every shape.
-    """
-
-    def initial(std: float) -> Any:
-        def draw(_: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-            values = generator.normal(0, std, shape) if generator else np.zeros(shape)
-            return jax.device_put(values.astype(dtype))
-
-        return draw
-
-    kernel, bias = initial(1.5 / math.sqrt(inputs)), initial(0.3)
-    return nnx.Linear(inputs, outputs, kernel_init=kernel, bias_init=bias, rngs=nnx.Rngs(0))
+hidden_layer = partial(dense, gain=1.5, bias=0.3)
 
 
 def time_features(t: jax.Array) -> jax.Array:
@@ -75,7 +61,7 @@ class MLP(nnx.Module):
 
     def _build(self, inputs: int, d: int, generator: np.random.Generator) -> None:
         sizes = [inputs, *[self.width] * (self.depth - 1)]
-        self.hidden = nnx.List([dense(size, self.width, generator) for size in sizes])
+        self.hidden = nnx.List([hidden_layer(size, self.width, generator) for size in sizes])
         self.output = dense(self.width, d)
 
     def _inputs(self, t: jax.Array, flat: jax.Array, cond: Any) -> jax.Array:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from rectified.nets.mlp import MLP, TIME_FEATURES, dense, time_features
+from rectified.nets.layers import dense
+from rectified.nets.mlp import MLP, TIME_FEATURES, hidden_layer, time_features
 
 
 class GradientField(MLP):
@@ -23,7 +24,7 @@ class GradientField(MLP):
 
     def _build(self, inputs: int, d: int, generator: np.random.Generator) -> None:
         sizes = [inputs, *[self.width + inputs] * (self.depth - 1)]
-        self.hidden = nnx.List([dense(size, self.width, generator) for size in sizes])
+        self.hidden = nnx.List([hidden_layer(size, self.width, generator) for size in sizes])
         self.gains = nnx.List([dense(TIME_FEATURES, self.width) for _ in sizes])
         self.output = dense(self.width, 1)
 

@@ -172,7 +172,8 @@ def match(matcher: Matcher, keys: Sequence[Key], problems: Sequence[Problem]) ->
         matchings = [jax.device_get(_match_one(matcher, *blocks[0]))]
     else:
         stack = jax.tree.map(lambda *leaves: np.stack(leaves), *blocks)
-        found = jax.device_get(_match_stack(matcher, *jax.device_put(stack, split_rows(len(keys)))))
+        stack = jax.device_put(stack, split_rows(len(keys), local=True))
+        found = jax.device_get(_match_stack(matcher, *stack))
         matchings = [take(found, np.array(k)) for k in range(len(blocks))]
     failed = [matching.info for matching in matchings if not matching.info.ok]
     if any(not np.isfinite(info.relative_cost) for info in failed):

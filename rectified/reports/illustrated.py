@@ -5,6 +5,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec
 
+from rectified import hosts
+from rectified.data.writing import writing
 from rectified.flows.flow import Flow
 from rectified.training import reflow as driver
 from rectified.training.run import Run
@@ -17,7 +19,7 @@ def _with_figure(train: Callable[P, Flow]) -> Callable[P, Flow]:
     def illustrated(*arguments: P.args, **settings: P.kwargs) -> Flow:
         flow, out = train(*arguments, **settings), settings.get("out")
         if out is not None:
-            _draw(out, flow)
+            hosts.once(lambda: _draw(out, flow))
         return flow
 
     return illustrated
@@ -27,7 +29,8 @@ def _draw(out: Any, flow: Flow) -> None:
     from rectified.reports.rounds import rounds_figure  # matplotlib is slow to import
 
     figure = rounds_figure(Run(Path(out)), flow.model)
-    figure.savefig(Path(out) / "trajectories.png", dpi=130, bbox_inches="tight")
+    with writing(Path(out) / "trajectories.png") as file:
+        figure.savefig(file, format="png", dpi=130, bbox_inches="tight")
 
 
 reflow = _with_figure(driver.reflow)

@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from rectified import keys, viz
+from rectified.data.images import is_image
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
 from rectified.geometry import optimality
@@ -21,7 +22,6 @@ from rectified.geometry.straightness import Measures
 from rectified.reports.rounds import rounds_figure
 from rectified.training.evaluation import TITLES, about_source_mean
 from rectified.training.run import Run
-from rectified.viz.images import is_image
 from rectified.viz.style import axes_or_new
 
 _POINTS = 1024
@@ -82,7 +82,10 @@ class _Subject:
         stored = self.run.path / "trajectories.png"
         if self.flow or stored.exists():
             projected = " Points are projected on their two leading principal axes."
-            caption = "Held-out points." + projected * int(np.prod(self.run.manifest["shape"]) > 2)
+            shape = self.run.manifest["shape"]
+            caption = "Held-out points." + projected * int(
+                np.prod(shape) > 2 and not is_image(shape)
+            )
             yield _embedded(rounds_figure(self.run) if self.flow else stored), caption
         if self.flow and is_image(self.flow.shape):
             real, figure = self.run.held_out.target.x, Figure(figsize=(12, 3))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rectified import keys
+from rectified import hosts, keys
 from rectified.couplings.coupling import Coupling
 from rectified.data.distributions import draw_rows
-from rectified.devices import Array, ahead, host_cores, split_rows
-from rectified.flows.frame import Frame
+from rectified.devices import Array, place, split_rows
+from rectified.flows.frame import Frame, Scaling
+from rectified.memory import require_room
 from rectified.pairs import PairInfo, Pairs, concatenate, take
 from rectified.training.recipe import Recipe
 
@@ -25,7 +26,7 @@ _SHUFFLE, _TIMES, _NOISE = range(3)
 class Batches(NamedTuple):
     """What several steps train on. The first axis counts steps."""
 
-    pairs: Pairs  # in the frame
+    pairs: Pairs  # in the frame, unless they are bytes
     t: Array
     key: Array  # for paths with noise
 
@@ -37,6 +38,17 @@ class Dispatch(NamedTuple):
     stop: int
     batches: Batches
     info: PairInfo
+
+
+def _for_device(x: Array, scaling: Scaling) -> Array:
+    """Bytes travel as they are, and are scaled on arrival. float64 would not survive the trip."""
+    return x if x.dtype == np.uint8 else scaling.inward(x)
+
+
+def require_stream_fits(recipe: Recipe, block_size: int, size: int) -> None:
+    """Refuse blocks or batches, of points of `size` numbers, that would exhaust the memory."""
+    rows = block_size * (2 * recipe.reuse + 2 * hosts.cores()) + 4 * recipe.batch_size
+    require_room(8 * rows * size, "the pairs in waiting", "lower block_size, reuse or batch_size")
 
 
 def dispatches(
@@ -57,7 +69,7 @@ def dispatches(
 
     def load(number: int) -> tuple[Pairs, PairInfo]:
         (x0, x1, cond), info = coupling.blocks(seed, range(number * blocks, (number + 1) * blocks))
-        return Pairs(frame.source.inward(x0), frame.target.inward(x1), cond), info
+        return Pairs(_for_device(x0, frame.source), _for_device(x1, frame.target), cond), info
 
     def stretches(loads: Iterator[tuple[Pairs, PairInfo]]) -> Iterator[Any]:
         window: deque[Pairs] = deque(maxlen=reuse)
@@ -88,9 +100,12 @@ def dispatches(
             t = recipe.times(keys.derive(seed, _TIMES, first), steps * batch)
             arrays = jax.tree.map(by_step, (chosen, np.asarray(t, np.float32)))
             noise = keys.split(keys.derive(seed, _NOISE, first), steps)
-            pairs, t = jax.device_put(arrays, split_rows(batch, axis=1))
+            pairs, t = place(arrays, split_rows(batch, axis=1))
             yield Dispatch(first, stop, Batches(pairs, t, noise), infos)
 
-    with closing(ahead(load, numbers, host_cores())) as loads:
+    with closing(hosts.spread(load, numbers)) as loads:
         stream = cut(stretches(loads))
-        yield from ahead(lambda _: next(stream), range(start, recipe.steps, steps), workers=1)
+        if hosts.count() > 1:  # hosts exchange their loads, which only this thread may do
+            yield from stream
+        else:
+            yield from hosts.ahead(lambda _: next(stream), range(start, recipe.steps, steps), 1)

@@ -8,7 +8,13 @@ import numpy as np
 
 from rectified import keys
 from rectified.conditions import label_columns, rows_by_class
-from rectified.data.distributions import Distribution, Empirical, hold_out, sample_given
+from rectified.data.distributions import (
+    Distribution,
+    Empirical,
+    hold_out,
+    point_shape,
+    sample_given,
+)
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame
 from rectified.geometry.straightness import Measures
@@ -27,6 +33,7 @@ TITLES = {
 }
 
 _POINTS = 2048
+_ELEMENTS = 1 << 18  # large points go with large networks, which are slow to evaluate
 _RK4_STEPS = 24
 
 
@@ -43,10 +50,11 @@ def split_data(
 ) -> tuple[Distribution, Distribution, HeldOut]:
     """The source and the target to train on, and the points to evaluate on."""
     source_key, target_key, *draw_keys = keys.split(key, 5)
-    source, spare_source = hold_out(source, source_key, _POINTS)
-    target, spare_target = hold_out(target, target_key, _POINTS)
+    most = int(np.clip(_ELEMENTS // np.prod(point_shape(target)), _POINTS // 8, _POINTS))
+    source, spare_source = hold_out(source, source_key, most)
+    target, spare_target = hold_out(target, target_key, most)
     spares = [spare for spare in (spare_source, spare_target) if isinstance(spare, Empirical)]
-    n = min(map(len, spares), default=_POINTS)
+    n = min(map(len, spares), default=most)
     targets = spare_target.sample(draw_keys[0], n)
     if isinstance(source, Empirical) and isinstance(spare_source, Empirical):
         # A class too rare to have a held-out source point borrows its training points.
@@ -81,7 +89,7 @@ def evaluate_flow(flow: Flow, held_out: HeldOut) -> dict[str, Any]:
     A distilled flow has only its Euler steps, so `w2_many_steps` takes those.
     """
     x0, cond = held_out.source.x, held_out.target.cond
-    one_step = replace(flow, distilled=False).transport(x0, steps=1, cond=cond)
+    one_step = replace(flow, distilled=False).solve(x0, steps=1, cond=cond).x1
     if flow.distilled:
         path = flow.solve(x0, cond=cond, trajectory=True)
         x1, dt = path.x1, np.diff(path.times)

@@ -1,6 +1,6 @@
 """How a network is fitted to pairs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
@@ -30,6 +30,9 @@ class Recipe:
         times: `(key, n) -> t`.
         path: `(t, x0, x1) -> x_t`.
         ema: The decay of the weights' moving average, reached after a warm-up.
+        clip: The largest global norm of a gradient.
+        accumulate: In how many parts a batch's gradient is computed, which saves memory.
+        shard_state: Share the weights and the optimiser's state among the devices.
     """
 
     steps: int = 4000
@@ -41,17 +44,21 @@ class Recipe:
     times: TimeSampler = Uniform()
     path: Path = linear
     ema: float = 0.999
+    clip: float | None = None
+    accumulate: int = field(default=1, compare=False)  # these two may change when a run resumes
+    shard_state: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "reuse"):
+        for name in ("steps", "batch_size", "reuse", "accumulate"):
             if getattr(self, name) < 1:
                 raise InputError(f"{name} must be at least 1, not {getattr(self, name)}")
         if not 0 <= self.ema < 1:
             raise InputError(f"ema must lie in [0, 1), not {self.ema}")
         if not isinstance(self.optimizer, str) and self.learning_rate is not None:
             raise InputError("learning_rate has no effect on your own optimizer: set it there")
-        if self.learning_rate is not None and not self.learning_rate > 0:
-            raise InputError(f"learning_rate must be positive, not {self.learning_rate}")
+        for name in ("learning_rate", "clip"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise InputError(f"{name} must be positive, not {value}")
         self.transformation  # noqa: B018 (refuses an unknown name)
 
     @property

@@ -1,41 +1,44 @@
 """The driver: fit, then generate pairs from the flow, re-pair them and fit again."""
 
 import os
-import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
-from rectified import keys
-from rectified.couplings.coupling import Coupling, Given
-from rectified.couplings.generated import Renewal
+from rectified import hosts, keys
+from rectified.couplings.coupling import Coupling
 from rectified.couplings.minibatch import Minibatch
+from rectified.couplings.renewal import Renewal
 from rectified.couplings.semidiscrete import Potentials, Semidiscrete, SemidiscreteCoupling
-from rectified.data.distributions import Distribution, as_source_and_target, point_shape
+from rectified.data.distributions import Distribution, as_source_and_target
 from rectified.data.labels import number_classes
+from rectified.data.points import listed
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
+from rectified.flows.frame import Frame
 from rectified.flows.paths import linear
 from rectified.flows.times import Grid, Uniform
 from rectified.flows.velocity import Velocity
+from rectified.memory import digest
 from rectified.nets.mlp import MLP
 from rectified.ot.matchers import Exact, Matcher
-from rectified.training.evaluation import HeldOut, evaluate_flow, split_data
-from rectified.training.fit import Callback, conditions_of, fit, frame_of
+from rectified.pairs import take
+from rectified.training.evaluation import HeldOut, split_data
+from rectified.training.fit import Callback, frame_of, untrained_flow
 from rectified.training.recipe import Recipe
-from rectified.training.resume import Progress, finish_round, open_run
+from rectified.training.resume import open_run
+from rectified.training.rounds import SPLIT, Rounds
 from rectified.training.run import Run
-from rectified.training.settings import describe, describe_data, digest
+from rectified.training.settings import describe, describe_data
 from rectified.training.storage import load_data, save_data
 
 REFLOW_TIMES = Uniform(at_start=0.25)
-
-_SPLIT, _PAIRS, _FIT = range(3)
 
 
 def reflow(
@@ -62,7 +65,8 @@ def reflow(
     A tenth of each array, and at most 2,048 points, is held out for the figures in `flow.metrics`.
 
     Args:
-        source: An array, a distribution or a function `(key, n)`; `None` is the standard normal.
+        source: An array, a random-access source, a distribution or a function `(key, n)`;
+            `None` is the standard normal.
         target: The same, with points of the same shape.
         rounds: Reflow rounds after the first fit, which is round 0.
         seed: Decides everything that is random.
@@ -77,7 +81,7 @@ def reflow(
         teacher: A flow or velocity that replaces the first fit.
         later: The `options` that differ in reflow rounds. Unless `times` is among them, those
             rounds train a quarter of the pairs at `t = 0`. Their path is always straight.
-        callback: Called with each record that goes to metrics.jsonl.
+        callback: Called with each record that goes to metrics.jsonl, on the first host.
         **options: The fields of `Recipe`, such as `steps` for each round, `optimizer` and `loss`.
     """
     if rounds < (teacher is not None) or seed < 0:
@@ -90,87 +94,41 @@ def reflow(
         raise InputError("a distilled flow cannot teach: distil in a last round of its own")
 
     *data, names = number_classes(*as_source_and_target(source, target, cond, source_cond))
-    source, target, held_out = split_data(keys.derive(seed, _SPLIT), *data)
-    shape, conditions = point_shape(target), conditions_of(target)
+    source, target, held_out = split_data(keys.derive(seed, SPLIT), *data)
+    untrained = replace(untrained_flow(model, source, target, Frame()), class_names=names)
     if not isinstance(model, nnx.Module):
-        model = model(shape, cond=conditions, seed=seed)
+        model = model(untrained.shape, cond=untrained.conditions, seed=seed)
     if teacher is not None and not isinstance(teacher, Flow):
-        teacher = Flow(teacher, source, shape, conditions=conditions)
+        teacher = replace(untrained, model=teacher)
+    _require_teachable(teacher, untrained)
     # A student that starts from its teacher's weights must share the teacher's coordinates.
     frame = teacher.frame if teacher and teacher.model is model else frame_of(source, target)
-    untrained = Flow(model, source, shape, frame, conditions, names)
+    untrained = replace(untrained, model=model, frame=frame)
+    if renewal.guidance != 1:  # fails now, rather than after the first fit
+        probe = take(held_out, np.arange(1))
+        (teacher or untrained).guided(renewal.guidance).solve(
+            probe.source.x, steps=1, cond=probe.target.cond
+        )
     couple = _first_coupling(source, target, matcher, block_size, cost)
-    plan = _Rounds(target, held_out, couple, first, following, renewal, cost, seed, callback)
+    parts = untrained, teacher, target, held_out, couple, first, following, renewal, cost
+    plan = partial(Rounds, *parts, seed, callback)
     if out is None:
-        return plan.train(untrained, teacher, rounds)
+        with TemporaryDirectory() as folder:
+            return plan(Path(folder)).train(rounds)
 
     settings = {"source": describe_data(data[0]), "target": describe_data(data[1])}
     settings |= describe({"seed": seed, "model": model, "teacher": _behaviour(teacher, held_out)})
     settings |= describe({"matcher": matcher, "block_size": block_size, "cost": cost})
     settings |= describe({"first": first, "later": following, "renewal": renewal})
     with open_run(Path(out), untrained, settings, held_out) as run:
-        if rounds in run.rounds:
-            return run.flow(rounds, model)
-        return replace(plan, run=run).train(untrained, teacher, rounds)
+        return plan(run.path, run).train(rounds)
 
 
-@dataclass(frozen=True)
-class _Rounds:
-    target: Distribution
-    held_out: HeldOut
-    couple: Callable[[Run | None], Coupling]
-    first: Recipe
-    following: Recipe
-    renewal: Renewal
-    cost: Any
-    seed: int
-    callback: Callback | None
-    run: Run | None = None
-
-    def train(self, flow: Flow, teacher: Flow | None, rounds: int) -> Flow:
-        pool = None
-        for number in range(teacher is not None, rounds + 1):
-            began, key = time.perf_counter(), keys.derive(self.seed, _PAIRS, number)
-            # Each pool builds on the one before, so a resumed run makes them all again.
-            if teacher is not None:
-                ends = flow.source, self.target
-                pool, error = self.renewal.renew(key, teacher, *ends, pool, number, self.cost)
-            if self.run and number in self.run.rounds:
-                flow = self.run.flow(number, flow.model)
-            else:
-                coupling = self.couple(self.run) if pool is None else Given(pool, error)
-                flow = self._finish(number, self._fit(number, flow, coupling), began)
-            teacher = flow
-        return flow
-
-    def _fit(self, number: int, flow: Flow, coupling: Coupling) -> Flow:
-        with Progress(self.run, number) if self.run else nullcontext() as progress:
-            fitted = fit(
-                flow.model,
-                coupling,
-                seed=int(keys.derive(self.seed, _FIT, number)[0]),
-                frame=flow.frame,
-                callback=partial(self._report, "step", number),
-                checkpoints=progress,
-                **vars(self.following if number else self.first),
-            )
-        steps = fitted.steps if fitted.distilled or number == 0 else 1
-        return replace(flow, model=fitted.model, steps=steps, distilled=fitted.distilled)
-
-    def _finish(self, number: int, flow: Flow, began: float) -> Flow:
-        measured = evaluate_flow(flow, self.held_out) | {"seconds": time.perf_counter() - began}
-        record = self._report("round", number, measured)
-        if self.run:
-            finish_round(self.run, number, flow)
-        return replace(flow, metrics=(*flow.metrics, record))
-
-    def _report(self, kind: str, number: int, values: dict[str, Any]) -> dict[str, Any]:
-        record = {"kind": kind, "round": number, **values}
-        if self.run:
-            self.run.log(record)
-        if self.callback:
-            self.callback(record)
-        return record
+def _require_teachable(teacher: Flow | None, student: Flow) -> None:
+    for name in ("columns", "class_names") if teacher else ():
+        theirs, ours = getattr(teacher, name), getattr(student, name)
+        if theirs and ours and theirs != ours:
+            raise InputError(f"the teacher's {name} are {listed(theirs)}, not {listed(ours)}")
 
 
 def _first_coupling(
@@ -187,10 +145,10 @@ def _first_coupling(
 
     def couple(run: Run | None) -> Coupling:
         path = run and run.path / "potentials.npz"
-        if path and path.exists():
+        if path and hosts.once(path.exists):
             semidiscrete.solution = Potentials(*load_data(path))
         elif path:
-            save_data(path, semidiscrete.solution)
+            hosts.once(partial(save_data, path, semidiscrete.solution))
         return semidiscrete
 
     return couple

@@ -1,6 +1,7 @@
 """The run directory. docs/runs.md describes its format."""
 
 import json
+import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,8 +13,10 @@ import jax
 import numpy as np
 from flax import nnx
 
+from rectified import hosts, keys
 from rectified.data.distributions import Distribution, Normal, as_distribution, as_empirical
 from rectified.data.toys import EightGaussians, Moons, SCurve
+from rectified.data.writing import writing
 from rectified.errors import InputError, RunError
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame, Scaling
@@ -21,17 +24,12 @@ from rectified.nets.catalogue import build_network, describe_network
 from rectified.pairs import Draw
 from rectified.training.evaluation import HeldOut
 from rectified.training.settings import describe
-from rectified.training.storage import (
-    load_checkpoint,
-    load_data,
-    save_checkpoint,
-    save_data,
-    writing,
-)
+from rectified.training.storage import load_checkpoint, load_data, save_checkpoint, save_data
 
 FORMAT = 1
 
 _LIBRARIES = ("rectified", "jax", "flax", "optax", "orbax-checkpoint", "ott-jax", "numba", "numpy")
+_SOURCE_ELEMENTS = 1 << 23
 _NAMED_SOURCES = {kind.__name__: kind for kind in (Normal, EightGaussians, Moons, SCurve)}
 
 
@@ -90,8 +88,17 @@ class Run:
             raise RunError(f"{path} is damaged: {error}") from None
 
     def log(self, record: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        try:
+            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:
+            raise RunError(f"cannot write the metrics in {self.path}: {error.strerror}") from error
+
+    def cut_log(self, round: int, step: int) -> None:
+        """Forget the records after this step, which training is about to make again."""
+        kept = (r for r in self.records() if (r["round"], r.get("step", math.inf)) <= (round, step))
+        with writing(self.path / "metrics.jsonl") as file:
+            file.writelines(f"{json.dumps(record)}\n".encode() for record in kept)
 
     def write_manifest(self, flow: Flow, settings: Any) -> None:
         named = _NAMED_SOURCES.get(type(flow.source).__name__) is type(flow.source)
@@ -102,6 +109,8 @@ class Run:
             "source": describe(flow.source) if named else None,
             "network": describe_network(flow.model),
             "class_names": flow.class_names,
+            "columns": flow.columns,
+            "uint8": flow.uint8,
             "settings": settings,
         }
         with writing(self.path / "run.json") as file:
@@ -111,7 +120,10 @@ class Run:
         source = None
         if self.manifest["source"] is None:
             points = as_empirical(flow.source)
-            source = points[points.rows]
+            shuffled = keys.generator(keys.derive(0)).permutation(points.rows)
+            one_of_each = [rows[0] for rows in points.classes.values()] or points.rows[:1]
+            most = max(_SOURCE_ELEMENTS // math.prod(flow.shape), 1)
+            source = points[np.union1d(shuffled[:most], one_of_each)]
         data = {"frame": flow.frame, "source": source, "conditions": flow.conditions}
         save_data(self.path / "data.npz", data | {"held_out": held_out})
 
@@ -141,6 +153,8 @@ class Run:
             data["conditions"],
             tuple(manifest["class_names"]),
             metrics=tuple(r for r in self.records("round") if r["round"] <= number),
+            columns=tuple(manifest["columns"]),
+            uint8=tuple(manifest["uint8"]),
         )
         stored = load_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
         nnx.update(model, jax.device_put(stored["weights"]))
@@ -177,9 +191,12 @@ def save(flow: Flow, path: str | os.PathLike[str]) -> None:
     run = Run(Path(path))
     if not isinstance(flow.model, nnx.Module):
         raise InputError("only a flow whose model is an NNX module can be saved")
-    if run.path.is_file() or any(run.path.glob("*")):
-        raise RunError(f"{run.path} is not empty, and is left as it is")
-    run.path.mkdir(parents=True, exist_ok=True)
-    run.write_manifest(flow, None)
-    run.write_data(flow, None)
+
+    def begin() -> None:
+        if run.path.is_file() or any(run.path.glob("*")):
+            raise RunError(f"{run.path} is not empty, and is left as it is")
+        run.write_manifest(flow, None)
+        run.write_data(flow, None)
+
+    hosts.once(begin)
     run.write_round(0, flow)

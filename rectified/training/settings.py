@@ -1,6 +1,5 @@
 """A run's settings as JSON: a record for the reader, and the test of whether it may resume."""
 
-import hashlib
 import inspect
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -12,23 +11,19 @@ from flax import nnx
 
 from rectified import keys
 from rectified.data.distributions import Distribution, Empirical
+from rectified.data.records import Records
+from rectified.memory import digest
+from rectified.nets.catalogue import describe_network
 
 _MAX_DEPTH = 12
-
-
-def digest(tree: Any) -> str:
-    """A checksum of the arrays in a tree."""
-    checksum = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        if not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
-            checksum.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-    return checksum.hexdigest()[:16]
 
 
 def describe_data(data: Distribution) -> dict[str, Any]:
     """The size and checksum of an array, or the settings of a distribution."""
     if isinstance(data, Empirical):
-        return {"shape": list(data.x.shape), "checksum": digest((data.x, data.cond))}
+        points = data.x.checksum if isinstance(data.x, Records) else data.x
+        checksum = digest((points, data.cond))
+        return {"shape": list(data.x.shape), "columns": data.columns, "checksum": checksum}
     if type(data).__module__ == "rectified.data.toys":
         return describe(data)
     return {"type": type(data).__name__, "checksum": digest(data.sample(keys.derive(0), 16))}
@@ -46,7 +41,9 @@ def describe(value: Any, depth: int = 0) -> Any:
     if isinstance(value, nnx.Module):
         weights = nnx.state(value, nnx.Param)
         count = sum(leaf.size for leaf in jax.tree.leaves(weights))
-        return {"type": type(value).__name__, "parameters": count, "checksum": digest(weights)}
+        options = {k: v for k, v in (describe_network(value) or {}).items() if k != "cond"}
+        name = {"type": type(value).__name__}
+        return name | options | {"parameters": count, "checksum": digest(weights)}
     name = {"type": getattr(value, "__qualname__", type(value).__qualname__)}
     if depth > _MAX_DEPTH or isinstance(value, type):
         return name
@@ -55,7 +52,7 @@ def describe(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         return {str(key): inner(item) for key, item in value.items()}
     if is_dataclass(value):
-        return name | {field.name: inner(getattr(value, field.name)) for field in fields(value)}
+        return name | {f.name: inner(getattr(value, f.name)) for f in fields(value) if f.compare}
     if isinstance(value, partial):
         return inner({"function": value.func, "arguments": value.args, **value.keywords})
     if inspect.isfunction(value):

@@ -4,22 +4,16 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from zipfile import BadZipFile
 
 import jax
 import numpy as np
 
+from rectified import hosts
+from rectified.data.writing import writing
+from rectified.devices import whole
 from rectified.errors import RunError
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` once it is complete, and never before."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        yield file
-    partial.replace(path)
 
 
 def save_data(path: Path, tree: Any) -> None:
@@ -43,36 +37,50 @@ def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _by_name(tree: Any) -> dict[str, np.ndarray]:
-    """Named leaves on the host, so that a checkpoint does not depend on the devices."""
+def _by_name(tree: Any) -> dict[str, Any]:
     return {
-        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(
+        jax.tree_util.keystr(path, simple=True, separator="."): (
             jax.random.key_data(leaf) if _is_key(leaf) else leaf
         )
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
-def save_checkpoint(path: Path, tree: Any) -> None:
-    """Write an Orbax checkpoint, which appears at `path` whole or not at all."""
+@contextmanager
+def _checkpointer(failure: str) -> Iterator[Any]:
+    """Orbax for this process alone, with any failure as one error."""
     import orbax.checkpoint as ocp  # slow to import
 
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(path.resolve(), _by_name(tree))
-    except (OSError, ValueError) as error:
-        raise RunError(f"cannot write the checkpoint {path}: {_cause(error)}") from error
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+    except Exception as error:  # Orbax raises a bare Exception for unreadable arrays
+        cause = str(error).partition("\n")[0].partition(" [")[0][:300]
+        raise RunError(f"{failure}: {cause}") from error
+
+
+def save_checkpoint(path: Path, tree: Any) -> None:
+    """Write an Orbax checkpoint, which appears at `path` whole or not at all.
+
+    It holds whole arrays, so that it does not depend on the devices. Every process must call this.
+    """
+    arrays = {name: np.asarray(whole(leaf)) for name, leaf in _by_name(tree).items()}
+
+    def write() -> None:
+        with _checkpointer(f"cannot write the checkpoint {path}") as checkpointer:
+            checkpointer.save(path.resolve(), arrays)
+
+    hosts.once(write)
 
 
 def load_checkpoint(path: Path, like: Any) -> Any:
     """The checkpoint at `path`, in the structure of `like`, whose shapes it must have."""
-    import orbax.checkpoint as ocp  # slow to import
-
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            stored = checkpointer.restore(path.resolve())
-    except Exception as error:  # Orbax raises a bare Exception for unreadable arrays
-        raise RunError(f"the checkpoint {path} is damaged: {_cause(error)}") from error
+    advice = "remove it to go on from the one before"
+    with _checkpointer(f"the checkpoint {path} is damaged ({advice})") as checkpointer:
+        stored = checkpointer.restore(path.resolve())
     wanted = _by_name(like)
     for name in [*wanted, *stored]:
         have, need = (np.shape(t[name]) if name in t else "absent" for t in (stored, wanted))
@@ -88,7 +96,3 @@ def load_checkpoint(path: Path, like: Any) -> Any:
         for name, leaf in zip(wanted, leaves, strict=True)
     )
     return jax.tree.unflatten(structure, restored)
-
-
-def _cause(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [")[0][:300]

@@ -5,14 +5,10 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 
+from rectified.data.images import is_image
 from rectified.devices import Array
 from rectified.errors import InputError
 from rectified.viz.style import axes_or_new
-
-
-def is_image(shape: tuple[int, ...]) -> bool:
-    """Whether points of this shape are grey or RGB pictures."""
-    return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))
 
 
 def plot_images(

@@ -1,0 +1,114 @@
+"""Where the settings of `rectified train` start from: a preset or a TOML file."""
+
+import tomllib
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from rectified.cli.config import Train
+from rectified.errors import InputError
+
+PRESETS = {
+    "demo": Train(
+        source="wide-moons",
+        target="wide-eight-gaussians",
+        coupling="independent",
+        learning_rate=1e-2,
+    ),
+    "plane": Train(
+        width=64,
+        depth=4,
+        optimizer="soap",
+        learning_rate=1e-2,
+        steps=8000,
+        batch_size=512,
+        block_size=4096,
+        reuse=8,
+        reflow_loss="pseudo-huber",
+        rounds=1,
+    ),
+    "monge": Train(
+        network="gradient",
+        optimizer="soap",
+        learning_rate=1e-2,
+        steps=14_000,
+        batch_size=1024,
+        block_size=8192,
+        reuse=12,
+        reflow_share=0.3,
+        reflow_batch_size=512,
+        reflow_learning_rate=3e-3,
+        reflow_loss="pseudo-huber",
+        pairs=200_000,
+        solver_steps=8,
+        rounds=1,
+    ),
+    "fashion-mnist": Train(
+        labels="label",
+        network="transformer",
+        width=96,
+        depth=4,
+        patch=7,
+        label_dropout=0.1,
+        optimizer="soap",
+        learning_rate=3e-3,
+        steps=8000,
+        batch_size=128,
+        block_size=4096,
+        clip=1.0,
+        reflow_share=0.6,
+        reflow_loss="pseudo-huber",
+        reflow_guidance=1.5,
+        backward=0.0,
+        solver_steps=3,
+        rounds=1,
+    ),
+    "cifar10": Train(
+        network="unet",
+        precision="bfloat16",
+        learning_rate=2e-4,
+        ema=0.9999,
+        clip=1.0,
+        steps=400_000,
+        batch_size=128,
+        reflow_share=0.5,
+        reflow_loss="pseudo-huber",
+        pairs=1_000_000,
+        rounds=1,
+    ),
+}
+
+
+def starting_point(name: str) -> Train:
+    """The settings of a preset or a TOML file. Paths in a file are relative to that file."""
+    if name in PRESETS:
+        return PRESETS[name]
+    if not name.lower().endswith(".toml"):
+        raise InputError(f"{name!r} is neither a .toml file nor a preset ({', '.join(PRESETS)})")
+    from pydantic import TypeAdapter, ValidationError  # slow to import
+
+    from rectified.data.files import is_data_file
+
+    try:
+        written = tomllib.loads(Path(name).read_text("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{name} is not valid TOML in UTF-8: {error}") from None
+    values = {key.replace("-", "_"): value for key, value in written.items()}
+    if unknown := sorted(values.keys() - {field.name for field in fields(Train)}):
+        raise InputError(
+            f"{name} has an unknown setting, {unknown[0]!r}: see rectified train --help"
+        )
+    try:
+        config = TypeAdapter(Train).validate_python(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{name}: {problem['loc'][0]}: {problem['msg']}") from None
+    beside = Path(name).parent
+    moved: dict[str, Any] = {k: beside / v for k, v in vars(config).items() if isinstance(v, Path)}
+    for key in ("source", "target", "labels", "source_labels"):
+        value = getattr(config, key) or ""
+        if is_data_file(value) or (
+            key in ("source", "target") and (beside / value).is_dir() and value
+        ):
+            moved[key] = str(beside / value)
+    return replace(config, **moved)

@@ -1,0 +1,92 @@
+"""`rectified sample`."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import rectified as rf
+from rectified import hosts
+from rectified.cli.config import Sample
+from rectified.conditions import is_continuous
+from rectified.data import files, images
+from rectified.data.points import aligned
+from rectified.errors import InputError
+from rectified.memory import require_room
+
+
+def _condition(flow: rf.Flow, label: str | None, n: int) -> Any:
+    if label is None or label in flow.class_names:
+        return label
+    if files.is_data_file(label):
+        return files.read_labels(Path(label), n)
+    for kind in () if flow.class_names else (int, float):
+        with suppress(ValueError):
+            return kind(label)
+    return label
+
+
+def _given_points(flow: rf.Flow, config: Sample, path: Path) -> tuple[Any, Any, tuple[str, ...]]:
+    """The input in the flow's column order, its conditions, and its columns' names."""
+    contents = files.open_file(path)
+    contents.require(config.ignore)
+    columns = config.columns or (flow.columns if contents.has_column_names else ())
+    label = config.label if config.label in contents.arrays else None
+    data = files.select(contents, label, columns, config.ignore)
+    require_room(16 * math.prod(data.x.shape), f"the points in {path}", "carry them in parts")
+    x = aligned(data[data.rows].x, data.columns, flow.columns, str(path))
+    cond = data.cond if label else _condition(flow, config.label, len(x))
+    return x, cond, flow.columns or data.columns
+
+
+def _label_column(flow: rf.Flow, cond: Any, n: int, names: tuple[str, ...]) -> list[Any]:
+    """Each point's class, under a name that no other column has."""
+    if not isinstance(flow.conditions, np.ndarray) or flow.conditions.ndim != 1:
+        return []
+    name = "condition" if is_continuous(flow.conditions) else "label"
+    while name in names:
+        name += "_"
+    return [(name, np.broadcast_to(np.ravel(cond), n))]
+
+
+def sample(config: Sample) -> None:
+    out, path = config.out, config.input
+    if (config.n is None) == (path is None):
+        raise InputError("sample needs either --n or --input")
+    if path is None and (config.inverse or config.columns or config.ignore):
+        raise InputError("--inverse, --columns and --ignore have no effect without --input")
+    if path is not None and config.seed:
+        raise InputError("--seed has no effect with --input")
+    if path is not None and out.exists() and out.samefile(path):
+        raise InputError(f"--out would overwrite the input {path}")
+    if out.resolve() in [(config.run / name).resolve() for name in ("data.npz", "potentials.npz")]:
+        raise InputError(f"--out would overwrite {out}, which is part of the run")
+    flow = rf.load(config.run, config.round).guided(config.guidance)
+    if out.suffix:
+        files.require_writable(out, flow.shape)
+    elif not (flow.uint8[not config.inverse] and images.is_image(flow.shape)):
+        raise InputError(f"PNG files need a run on uint8 images: give {out} a suffix such as .npy")
+    else:
+        hosts.once(lambda: images.require_no_images(out))
+
+    solving: Any = {"steps": config.steps, "solver": config.solver}
+    if path is not None:
+        x, cond, names = _given_points(flow, config, path)
+        points = flow.transport(x, cond=cond, inverse=config.inverse, **solving)
+    elif config.n is not None:
+        key, names = jax.random.key(config.seed), flow.columns
+        cond = _condition(flow, config.label, config.n)
+        points = flow.sample(key, config.n, cond=cond, **solving)
+        cond = flow.draw_conditions(key, config.n) if cond is None else cond
+
+    def write() -> None:
+        if out.suffix:
+            files.write_points(out, points, names, _label_column(flow, cond, len(points), names))
+        else:
+            images.write_images(out, points)
+        print(f"Wrote {len(points)} points to {out}.")
+
+    hosts.once(write)

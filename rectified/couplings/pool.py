@@ -1,0 +1,91 @@
+"""Generated pairs on disk, in shards that are written once and read a block at a time."""
+
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from rectified import hosts, keys
+from rectified.couplings.coupling import Given, describe_pairs
+from rectified.data.distributions import Distribution, draw_rows
+from rectified.data.writing import writing
+from rectified.errors import RunError
+from rectified.pairs import PairInfo, Pairs, concatenate
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A coupling of the pairs in `shards` files. A `shared` folder is the same for all hosts."""
+
+    source: Distribution
+    target: Distribution
+    folder: Path
+    shards: int
+    shared: bool = False
+    block_size: int = Given.block_size
+
+    def _path(self, shard: int) -> Path:
+        return self.folder / f"{shard}.npy"
+
+    def missing(self) -> list[int]:
+        """The shards that are not written yet, or not whole."""
+
+        def is_whole(shard: int) -> bool:
+            try:
+                return len(self._open(shard)) > 0
+            except RunError:
+                return False
+
+        return hosts.once(lambda: [k for k in range(self.shards) if not is_whole(k)])
+
+    def write(self, shard: int, pairs: Pairs, error: float) -> None:
+        """Store a shard as a record for each pair. `error` is that of its re-pairing."""
+
+        def store() -> None:
+            leaves = [*jax.tree.leaves(pairs), np.full(len(pairs.x0), error)]
+            fields = [(f"f{k}", leaf.dtype, leaf.shape[1:]) for k, leaf in enumerate(leaves)]
+            with writing(self._path(shard)) as file:
+                np.save(file, np.rec.fromarrays(leaves, fields))
+
+        (hosts.once if self.shared else hosts.exchange)(store)
+
+    def remove(self) -> None:
+        """Delete the files, once no host reads them."""
+        hosts.exchange(lambda: None)
+        if hosts.is_leader() or not self.shared:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _open(self, shard: int) -> np.ndarray:
+        try:
+            return np.asarray(np.lib.format.open_memmap(self._path(shard), "r"))
+        except (OSError, ValueError) as error:
+            raise RunError(f"{self._path(shard)} is missing or damaged: {error}") from None
+
+    @cached_property
+    def _structure(self) -> Any:
+        return jax.tree.structure(Pairs(0, 0, self.target.sample(keys.derive(0), 1).cond))
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.array([len(self._open(shard)) for shard in range(self.shards)])
+
+    def read(self, shard: int, rows: np.ndarray | None = None) -> tuple[Pairs, float]:
+        """These rows of a shard, by default all, and its error."""
+        records: Any = self._open(shard)
+        rows = np.arange(len(records)) if rows is None else rows
+        *leaves, errors = (records[name][rows] for name in records.dtype.names)
+        return jax.tree.unflatten(self._structure, leaves), float(errors[0])
+
+    def _block(self, seed: int, number: int) -> tuple[Pairs, PairInfo]:
+        generator = keys.generator(keys.derive(seed, number))
+        shard = generator.choice(self.shards, p=self._sizes / self._sizes.sum())
+        rows = draw_rows(generator, np.arange(self._sizes[shard]), self.block_size)
+        pairs, error = self.read(shard, rows)
+        return pairs, describe_pairs(pairs, error)
+
+    def blocks(self, seed: int, numbers: range) -> tuple[Pairs, PairInfo]:
+        return concatenate([self._block(seed, number) for number in numbers])

@@ -1,0 +1,118 @@
+"""Sharing work among threads, and among the processes of a `jax.distributed` job.
+
+Every process runs the same program, so all of them reach each of these calls in the same order.
+Helper threads keep no such order, and so work as if their process were alone.
+"""
+
+import os
+import pickle
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from threadpoolctl import threadpool_limits
+
+from rectified.errors import InputError, RectifiedError
+
+T = TypeVar("T")
+
+_thread = threading.local()
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Become one process of a job. JAX finds on a known cluster whatever is not given."""
+    try:
+        # Unless told where, the coordinator would listen on every interface.
+        jax.distributed.initialize(
+            coordinator, processes, process_id, coordinator_bind_address=coordinator
+        )
+    except ValueError as error:
+        raise InputError(f"give --coordinator, --processes and --process-id: {error}") from None
+
+
+def cores() -> int:
+    """How many blocks to solve at once: one per core that this process may use, up to eight."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, 8)
+
+
+def count() -> int:
+    """The number of processes that share the work."""
+    return 1 if hasattr(_thread, "is_alone") else jax.process_count()
+
+
+def is_leader() -> bool:
+    """Whether this is the process that writes files and logs."""
+    return jax.process_index() == 0
+
+
+def share_of(items: Sequence[T]) -> Sequence[T]:
+    """This process's items, dealt out in turn."""
+    return items[jax.process_index() % count() :: count()]
+
+
+def ahead(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> Generator[T]:
+    """`map`, with `workers` threads running ahead of the consumer."""
+    pool = ThreadPoolExecutor(workers, initializer=partial(setattr, _thread, "is_alone", True))
+    pending = deque[Future[T]]()
+    # The threads already fill the cores, so more of them inside BLAS would only spin.
+    with threadpool_limits(1, "blas") if workers > 1 else nullcontext():
+        try:
+            for item in items:
+                pending.append(pool.submit(function, item))
+                if len(pending) > workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def exchange(compute: Callable[[], T]) -> list[T]:
+    """What `compute` returns in each process. If it fails in one, it fails in all."""
+    if count() == 1:
+        return [compute()]
+    try:
+        outcome: Any = compute()
+    except (RectifiedError, OSError) as error:
+        outcome = error
+    message = np.frombuffer(pickle.dumps(outcome), np.uint8)
+    # A power of two, so that few sizes are compiled.
+    bits = int(process_allgather(np.int32(len(message).bit_length())).max())
+    messages = process_allgather(np.pad(message, (0, (1 << bits) - len(message))))
+    outcomes = [pickle.loads(received.data) for received in messages]
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+def once(action: Callable[[], T]) -> T:
+    """Act in the leader alone. The others wait, and get its result."""
+    if count() == 1:
+        return action()
+
+    def alone() -> Any:
+        _thread.is_alone = True
+        try:
+            return action() if is_leader() else None
+        finally:
+            del _thread.is_alone
+
+    return exchange(alone)[0]
+
+
+def spread(function: Callable[[Any], T], items: Sequence[Any]) -> Generator[T]:
+    """`map` over the cores of all processes, each of which gets every result."""
+    processes = count()
+    with closing(ahead(function, share_of(items), cores())) as own:
+        for start in range(0, len(items), processes):
+            results: list[Any] = exchange(lambda: next(own, None))
+            yield from results[: len(items) - start]
