@@ -67,7 +67,7 @@ def train(config: Train, given: set[str]) -> None:
                 tasks[number] = bars.add_task(f"round {number}", total=record["steps"], note="")
             bars.update(tasks[number], completed=record["step"], note=f"loss {record['loss']:.3g}")
 
-    settings = reflow_arguments(config) | {"seed": config.seed, "callback": show}
+    settings: Any = reflow_arguments(config) | {"seed": config.seed, "callback": show}
     try:
         flow = rf.reflow(*_ends(config, config.target), out=config.out, **settings)
     finally:

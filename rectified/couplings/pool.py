@@ -17,7 +17,7 @@ from rectified.errors import RunError
 from rectified.pairs import PairInfo, Pairs, concatenate
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pool:
     """A coupling of the pairs in `shards` files. A `shared` folder is the same for all hosts."""
 

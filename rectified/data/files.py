@@ -41,7 +41,7 @@ def open_file(path: Path) -> Contents:
         return Contents.of_table(path, *reader(path))
     try:
         if suffix == ".npz":
-            with np.lib.npyio.NpzFile(path) as archive:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 arrays = {name: array for name, array in archive.items() if np.ndim(array)}
             return Contents(path, arrays, named=len(arrays) > 1 and "arr_0" not in arrays)
         array = np.lib.format.open_memmap(path, "r")

@@ -65,9 +65,9 @@ def read_text(path: Path) -> tuple[Columns, bool]:
         number = (
             "try_cast(replace(replace(lower(COLUMNS(*)), 'true', '1'), 'false', '0') AS DOUBLE)"
         )
-        numbers = np.ma.column_stack([*cells.select(number).fetchnumpy().values()])
+        parsed = np.ma.column_stack([*cells.select(number).fetchnumpy().values()])
         filled = np.column_stack([*cells.select("COLUMNS(*) IS NOT NULL").fetchnumpy().values()])
-        numbers, is_text = numbers.filled(np.nan), np.ma.getmaskarray(numbers) & filled
+        numbers, is_text = parsed.filled(np.nan), np.ma.getmaskarray(parsed) & filled
         top = [[cell or "" for cell in row] for row in cells.limit(200).fetchall()]
         layout = find_layout(top, numbers, filled, path)
 

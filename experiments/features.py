@@ -1,0 +1,105 @@
+"""Every feature, cold and warm, small and large, through Python and the command line."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import numpy as np
+import tyro
+from recording import write_table
+from workloads import FEATURES, Size
+
+Rows = Iterator[list[Any]]
+
+# Cold counts from before the imports to the end of the first call.
+_TIMED = """
+import json, sys, time, workloads
+from recording import best_seconds
+side, feature, size = json.loads(sys.argv[1])
+size, began = workloads.Size(*size), time.perf_counter()
+call = getattr(workloads, side)(feature, size)
+call()
+print([time.perf_counter() - began, best_seconds(call)])
+"""
+
+
+def process(*arguments: Any, folder: Any, **environment: str) -> tuple[float, float, bytes]:
+    """The seconds, the peak gigabytes and the output of a new Python process."""
+    began, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+    environment |= {"PYTHONPATH": str(Path(__file__).parent.resolve()), "TMPDIR": str(folder)}
+    options: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": folder}
+    with subprocess.Popen(command, env=os.environ | environment, **options) as child:
+        output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
+    if status:
+        sys.exit(output.decode())
+    return time.perf_counter() - began, usage.ru_maxrss / 1e6, output
+
+
+def python(folder: Path, only: tuple[str, ...]) -> Rows:
+    ours = ["feature", "n, d, width", "cold, s", "warm, ms", "peak GB"]
+    yield [*ours, "fastest peer", "cold ratio", "warm ratio", "its peak GB"]
+
+    def timed(side: str, feature: str, size: Size) -> tuple[Any, ...]:
+        _, peak, output = process("-c", _TIMED, json.dumps([side, feature, size]), folder=folder)
+        cold, warm = json.loads(output.splitlines()[-1])
+        return warm, cold, peak, side
+
+    for feature, (sizes, peers) in FEATURES.items():
+        for size in sizes if not only or feature.startswith(only) else ():
+            warm, cold, peak, _ = timed("ours", feature, size)
+            row = [feature, ", ".join(str(k) for k in size if k), cold, 1e3 * warm, peak]
+            if peers:
+                best = min(timed(peer.__name__, feature, size) for peer in peers)
+                row += [best[3], best[1] / cold, best[0] / warm, best[2]]
+            yield row + [""] * (9 - len(row))
+
+
+def commands(folder: Path, only: tuple[str, ...]) -> Rows:
+    yield ["command", "first time, s", "again, s", "peak GB"]
+    for name, size in [("small", Size(2000, 5)), ("large", Size(200_000, 50))]:
+        for end, x in zip("ab", size.clouds(), strict=True):
+            np.save(folder / f"{name}-{end}", x)
+    lines = ["-c import jax", "-c import rectified", "--help"]
+    lines += ["train demo --rounds 0 --steps 1 --out first{}", "train demo --out demo{}"]
+    lines += ["sample demo0 --n 1000 --out y.npy", "evaluate demo0", "report demo0"]
+    for name in ("small", "large"):
+        lines += [f"train --source {name}-a.npy --target {name}-b.npy --out {name}{{}}"]
+        lines += [f"sample {name}0 --input {name}-a.npy --out y.{kind}" for kind in ("npy", "csv")]
+    for line in lines:
+        start = ["-c", line[3:]] if line.startswith("-c") else ["-m", "rectified"]
+        runs = [
+            process(
+                *start,
+                *line.format(k).split() * (start[0] == "-m"),
+                folder=folder,
+                XDG_CACHE_HOME=str(folder),
+            )
+            for k in range(2)
+        ]
+        yield [f"`{line.removeprefix('-c ').format('')}`", runs[0][0], runs[1][0], runs[1][1]]
+
+
+Part = Literal["python", "commands"]
+
+
+def main(
+    parts: tuple[Part, ...] = Part.__args__,
+    only: tuple[str, ...] = (),
+    out: Path = Path("runs/features"),
+) -> None:
+    """`only` keeps the Python features whose names start so."""
+    with TemporaryDirectory() as folder:
+        for part in (python, commands):
+            if part.__name__ in parts:
+                rows = part(Path(folder), only)
+                write_table(out / f"{part.__name__}.md", next(rows), rows)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
