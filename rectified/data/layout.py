@@ -29,18 +29,22 @@ def find_layout(
         raise InputError(f"{path} is empty")
     lower = rows[len(rows) // 2 :]  # below any titles
     numeric = np.flatnonzero(np.isfinite(numbers[lower]).mean(axis=0) >= 0.5)
-    used = np.flatnonzero(filled[lower].any(axis=0))
+    usual = np.flatnonzero(filled[lower].mean(axis=0) >= 0.5)
+    if not len(usual):
+        raise InputError(f"most values in {path} are missing")
 
     def is_data(row: int) -> bool:
         values = numbers[row, numeric]
         words = [k for k in numeric[np.isnan(values)] if top[row][k] not in MISSING]
         # A row of measurements with a slip in it is data too, so that the slip is reported.
-        measured = (values % 1 > 0).any() and filled[row, used].all()
+        measured = (values % 1 > 0).any() and filled[row, usual].all()
         return np.isfinite(values).any() and (measured or not words)
 
     start = next((k for k, row in enumerate(rows[rows < len(top)]) if is_data(row)), None)
     if start is None:  # text alone, such as labels, or only a header
-        start = next(k for k, row in enumerate([*rows, lower[0]]) if filled[row].sum() >= len(used))
+        start = next(
+            k for k, row in enumerate([*rows, lower[0]]) if filled[row].sum() >= len(usual)
+        )
         start += 1 if start < len(rows) else -start
     above, rows = [top[row] for row in rows[:start] if row < len(top)], rows[start:]
     if not len(rows):
@@ -50,7 +54,7 @@ def find_layout(
     first = numbers[rows, used[0]]
     indexed = np.isnan(first).all() or ((first % 1 == 0).all() and len({*first}) == len(first))
     maybe_decimals = len(used) == len(numeric) == 2 and (body % 1 == 0).all()
-    header = _header(above, used, indexed and not maybe_decimals)
+    header = _header(above, usual, indexed and not maybe_decimals)
     named = header is not None
     if not named and rows[0] < len(top) and _numbers_its_columns(top[rows[0]], used, body, path):
         header, rows = top[rows[0]], rows[1:]
@@ -60,6 +64,9 @@ def find_layout(
         )
     if header is None:
         return Layout(rows, {int(k): str(position) for position, k in enumerate(used)}, False)
+    if nameless := [k for k in used[1:] if not header[k]]:
+        row = filled[rows, nameless[0]].argmax() + 1
+        raise InputError(f"in {path}, data row {row} has more cells than the header has names")
     columns = {k: name for k, name in enumerate(header) if name or k in used}
     return Layout(rows, columns, named)
 

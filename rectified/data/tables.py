@@ -17,6 +17,13 @@ from rectified.errors import InputError
 Columns = list[tuple[str, np.ndarray]]
 """Each column with its name. A missing number is NaN, and missing text is empty."""
 
+_CAUSES = {
+    "unicode": "it is not UTF-8 text; save it as such",
+    "sniffing": "it mixes kinds of line end, or a quotation is left open",
+}
+# A cell's number: NULL if it is blank, and NaN if it is text.
+_NUMBER = """coalesce(try_cast(COLUMNS(*) AS DOUBLE), CASE lower(trim(coalesce(COLUMNS(*), '')))
+    WHEN '' THEN NULL WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE 'nan'::DOUBLE END)"""
 _FORMULA = r"'*[=+\-@\t\r]"  # what a spreadsheet would run
 
 
@@ -30,7 +37,7 @@ def _database(failure: str) -> Iterator[Any]:
             yield connection
     except duckdb.Error as error:
         advice = re.split(r"Possible|The search space|LINE \d", str(error))[0]
-        cause = "it is not UTF-8 text; save it as such" if "unicode" in advice.lower() else advice
+        cause = next((why for sign, why in _CAUSES.items() if sign in advice.lower()), advice)
         raise InputError(f"{failure}: {' '.join(cause.split())[:300]}") from None
 
 
@@ -54,30 +61,29 @@ def read_text(path: Path) -> tuple[Columns, bool]:
     """The columns of delimited text, and whether a header names them."""
     with _database(f"cannot read {path}") as database:
         # Every line is kept, as text, so that nothing is skipped or converted on a guess.
-        options = {"header": False, "all_varchar": True, "null_padding": True}
+        options = {"header": False, "all_varchar": True, "null_padding": True, "comment": ""}
+        options |= {"quotechar": '"', "escapechar": '"'}  # or an apostrophe could pass for one
+        options |= {"parallel": False}  # or a line end inside quotes is refused
         source = database.read_csv(
-            _pattern(path), comment="", sample_size=-1, hive_partitioning=False, **options
+            _pattern(path), sample_size=-1, hive_partitioning=False, **options
         )
-        source.select("nullif(trim(COLUMNS(*), ' \t\u00a0'), '')").create("cells")
+        source.create("cells")
         cells = database.table("cells")
         if len(cells.columns) == 1:
             cells = _split_at_spaces(cells)
-        number = (
-            "try_cast(replace(replace(lower(COLUMNS(*)), 'true', '1'), 'false', '0') AS DOUBLE)"
-        )
-        parsed = np.ma.column_stack([*cells.select(number).fetchnumpy().values()])
-        filled = np.column_stack([*cells.select("COLUMNS(*) IS NOT NULL").fetchnumpy().values()])
-        numbers, is_text = parsed.filled(np.nan), np.ma.getmaskarray(parsed) & filled
-        top = [[cell or "" for cell in row] for row in cells.limit(200).fetchall()]
+        parsed = np.ma.column_stack([*cells.select(_NUMBER).fetchnumpy().values()])
+        filled, numbers = ~np.ma.getmaskarray(parsed), parsed.filled(np.nan)
+        top = [[(cell or "").strip() for cell in row] for row in cells.limit(200).fetchall()]
         layout = find_layout(top, numbers, filled, path)
 
         def column(k: int) -> np.ndarray:
-            if not is_text[layout.rows, k].any():
-                values = numbers[layout.rows, k]
+            if not np.isnan(values := numbers[layout.rows, k])[filled[layout.rows, k]].any():
                 whole = (abs(values) < 2**53).all() and (values == values.round()).all()
                 return values.astype(np.int64) if whole else values
             (text,) = cells.select(f"#{k + 1}").fetchnumpy().values()
-            names, codes = np.unique(_as_text(text)[layout.rows], return_inverse=True)
+            names, codes = np.unique(
+                np.strings.strip(_as_text(text)[layout.rows]), return_inverse=True
+            )
             return np.array(["" if name in MISSING else _plain(name) for name in names])[codes]
 
         return [(_plain(name), column(k)) for k, name in layout.columns.items()], layout.named
@@ -85,7 +91,7 @@ def read_text(path: Path) -> tuple[Columns, bool]:
 
 def _split_at_spaces(cells: Any) -> Any:
     """NumPy's savetxt separates by spaces, the one separator that DuckDB does not look for."""
-    words = cells.select(r"string_split_regex(#1, '\s+') AS words")
+    words = cells.select(r"string_split_regex(trim(#1), '\s+') AS words")
     count = "len(list_filter(words, lambda word: try_cast(word AS DOUBLE) IS NOT NULL))"
     ((numbers, width),) = words.aggregate(f"median({count}), max(len(words))").fetchall()
     if (numbers or 0) < 2:
