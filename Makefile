@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint notebooks peers lock
+.PHONY: demo test lint notebooks reference peers lock
 
 demo: $(READY)  ## Train moons to eight Gaussians, with reflow.
 	rm -rf runs/demo
@@ -19,6 +19,9 @@ lint: $(READY)
 
 notebooks: $(READY)  ## Run the notebooks; add FLAGS=--inplace to store their pictures.
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --timeout 120 $(FLAGS) notebooks/*.ipynb
+
+reference: $(READY)  ## Write docs/api from the docstrings.
+	$(BIN)/python docs/write_reference.py
 
 peers: $(READY)  ## Install the libraries that experiments/ compares against.
 	$(BIN)/uv pip install --python $(BIN)/python --constraint requirements.lock --group peers

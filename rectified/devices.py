@@ -102,6 +102,13 @@ def call_on_host(function: Callable[[Any], Any], results: Any, arguments: Any) -
     return jax.pure_callback(returning, results, arguments, vmap_method="sequential")
 
 
+def rows_at_once(x: Array) -> int:
+    """How many rows of `x` make a full chunk on every device."""
+    rows = max(_CHUNK_ELEMENTS // math.prod(x.shape[1:]), 1)
+    rows = min(rows, _CPU_CHUNK_ROWS) if jax.default_backend() == "cpu" else rows
+    return rows * jax.local_device_count() * hosts.count()
+
+
 def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
     """Apply a row-wise function to a tree of arrays in bounded memory, over all devices and hosts.
 
@@ -112,9 +119,7 @@ def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
         return function(rows)
     first, devices, processes = jax.tree.leaves(rows)[0], jax.local_device_count(), hosts.count()
     n, sharding = len(first), split_rows(local=True)
-    limit = max(_CHUNK_ELEMENTS // math.prod(first.shape[1:]), 1)
-    limit = min(limit, _CPU_CHUNK_ROWS) if jax.default_backend() == "cpu" else limit
-    size = devices * min(limit, -(-n // (devices * processes)))
+    size = devices * -(-min(n, rows_at_once(first)) // (devices * processes))
 
     def collected(part: Any) -> Any:
         stays = (isinstance(first, jax.Array) and processes == 1) or is_traced(part)

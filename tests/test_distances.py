@@ -58,6 +58,8 @@ def test_sinkhorn_divergence_agrees_with_pot(rng):
     x, y = rng.normal(size=(50, 2)), 1 + 2 * rng.normal(size=(40, 2))
     expected = entropic(x, y) - (entropic(x, x) + entropic(y, y)) / 2
     assert rf.sinkhorn_divergence(x + 1e4, y + 1e4, 0.8) == pytest.approx(expected, rel=2e-3)
+    sharp = rf.sinkhorn_divergence(x, y, 0.01)
+    assert sharp == pytest.approx(rf.wasserstein(x, y) ** 2, rel=0.01)
 
 
 def test_distances_for_large_samples(key, rng):

@@ -114,6 +114,8 @@ def test_other_directories_and_second_writers_are_refused(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
     with pytest.raises(rf.RunError, match="backslash"):
         train(tmp_path / "a\\b")
+    with pytest.raises(rf.RunError, match="mount"):
+        train("gs://bucket/run")
     with pytest.raises(rf.RunError, match="another process"):
         train(tmp_path / "run", callback=lambda _: train(tmp_path / "run"))
 

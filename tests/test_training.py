@@ -199,3 +199,29 @@ def test_rounds_do_not_compile_the_step_again(data):
 def test_divergence_stops_training(data):
     with pytest.raises(rf.SolverError, match=r"not finite at step \d+.*learning rate"):
         rf.fit(SMALL(2), rf.Pairs(*data), optimizer=optax.sgd(1e6))
+
+
+def test_nothing_compiles_in_a_later_round_or_a_second_call(key, data):
+    compiled, marks = [], {}
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
+
+    def mark(record):
+        marks[record["round"]] = len(compiled)
+
+    def use(seed):
+        settings = QUICK | {"steps": 20, "model": partial(rf.MLP, width=5)}
+        flow = rf.reflow(*data, rounds=3, seed=seed, callback=mark, **settings)
+        x = flow.sample(key, 100)
+        rf.pair(key, x, -x, matcher=rf.Sinkhorn())
+        rf.straightness(flow.velocity, x), rf.log_likelihood(flow.velocity, x)
+        rf.sinkhorn_divergence(x, -x, 5.0 + seed)
+        return len(compiled)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    first, after_first_reflow, last = use(0), marks[1], marks[3]
+    assert 0 < after_first_reflow == last
+    assert use(1) == first, compiled[first:]
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -7,6 +7,7 @@ import numpy as np
 from rectified import hosts, keys
 from rectified.couplings.minibatch import pair_blocks
 from rectified.data.distributions import Distribution, Empirical, draw_conditions, sample_given
+from rectified.devices import rows_at_once
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
 from rectified.flows.solvers import Solver
@@ -51,14 +52,21 @@ def generate_pairs(
     """
     source_key, cond_key, target_key, order_key = keys.split(key, 4)
     (forth, back), parts = pair_counts(source, target, n, backward), []
+
+    def ends(x: Any, cond: Any, inverse: bool) -> tuple[np.ndarray, np.ndarray]:
+        x = np.asarray(x, np.promote_types(x.dtype, np.float32))
+        # At least a full chunk, so that a round with fewer pairs compiles nothing new.
+        padded, cond = take((x, cond), np.arange(max(len(x), rows_at_once(x))) % len(x))
+        solved = flow.solve(padded, cond=cond, steps=steps, solver=solver, inverse=inverse)
+        return x, solved.x1[: len(x)]
+
     if forth:
         cond = draw_conditions(target, cond_key, forth)
-        x0 = np.asarray(sample_given(source, source_key, forth, cond).x)
-        parts.append(Pairs(x0, flow.solve(x0, cond=cond, steps=steps, solver=solver).x1, cond))
+        x0 = sample_given(source, source_key, forth, cond).x
+        parts.append(Pairs(*ends(x0, cond, inverse=False), cond))
     if back:
         x1, cond = target.sample(target_key, back)
-        x0 = flow.solve(np.asarray(x1), cond=cond, steps=steps, solver=solver, inverse=True).x1
-        parts.append(Pairs(x0, x1, cond))
+        parts.append(Pairs(*ends(x1, cond, inverse=True)[::-1], cond))
     return take(concatenate(parts), keys.generator(order_key).permutation(forth + back))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.distance import cdist
 
@@ -149,8 +148,9 @@ def sliced_wasserstein(key: Key, x: Array, y: Array, *, directions: int = 256) -
     axes = keys.generator(key).normal(size=(directions, x.shape[1]))
     axes /= np.linalg.norm(axes, axis=1, keepdims=True)
     sources, targets, mass = _quantile_plan(as_weights(None, len(x)), as_weights(None, len(y)))
-    gaps = (np.sort(x @ axis)[sources] - np.sort(y @ axis)[targets] for axis in axes)
-    return float(np.mean([mass @ np.square(gap) for gap in gaps]) ** 0.5)
+    groups = np.array_split(axes, -(-directions // 16))
+    gaps = (np.sort(a @ x.T)[:, sources] - np.sort(a @ y.T)[:, targets] for a in groups)
+    return float((sum((np.square(gap) @ mass).sum() for gap in gaps) / directions) ** 0.5)
 
 
 def frechet_distance(x: Array, y: Array) -> float:
@@ -163,22 +163,21 @@ def sinkhorn_divergence(x: Array, y: Array, epsilon: float) -> float:
 
     `epsilon` is absolute, in squared units of the data, so values compare between samples.
     """
-    from ott.geometry.pointcloud import PointCloud  # ott is slow to import
-    from ott.tools.sinkhorn_divergence import sinkhorn_divergence as solve
+    from rectified.ot.sinkhorn import entropic_cost  # ott is slow to import
 
     x, y = two_clouds(x, y)
     if not epsilon > 0:
         raise InputError(f"epsilon must be positive, not {epsilon}")
     require_matrix_fits(max(len(x), len(y)))
     # The shift between the means adds its square exactly, and would cancel in float32.
-    clouds = (jnp.asarray((points - points.mean(axis=0)) / epsilon**0.5) for points in (x, y))
-    with jax.default_matmul_precision("highest"):
-        value, out = solve(
-            PointCloud, *clouds, epsilon=1.0, solve_kwargs={"max_iterations": 20_000}
-        )
-    if not all(out.converged):
+    a, b = ((points - points.mean(axis=0)) / epsilon**0.5 for points in (x, y))
+    values, converged = jax.device_get(
+        [*zip(*map(entropic_cost, (a, a, b), (b, a, b)), strict=True)]
+    )
+    if not all(converged):
         raise SolverError("Sinkhorn did not converge: raise epsilon, or use rf.wasserstein")
-    return float(value) * epsilon + float(np.square(x.mean(axis=0) - y.mean(axis=0)).sum())
+    value = float(values[0] - (values[1] + values[2]) / 2)
+    return value * epsilon + float(np.square(x.mean(axis=0) - y.mean(axis=0)).sum())
 
 
 def quantile_map(x: Array, y: Array) -> Callable[[Array], np.ndarray]:

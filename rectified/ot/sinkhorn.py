@@ -54,7 +54,7 @@ def balanced_plan(costs: jax.Array, epsilon: float, tolerance: float, max_iterat
     runs in stages, each warm-started on a kernel that has absorbed the potentials so far. If the
     costs span too many epsilons for one stage, the first stages take a larger epsilon.
     """
-    n, length = len(costs), min(_STAGE, max_iterations)
+    (n, m), length = costs.shape, min(_STAGE, max_iterations)
 
     def advance(stage: _Stage) -> _Stage:
         f, g, blur, momentum, _, iterations = stage
@@ -68,7 +68,7 @@ def balanced_plan(costs: jax.Array, epsilon: float, tolerance: float, max_iterat
         )(LinearProblem(_FixedKernel(kernel_matrix=kernel, epsilon=1.0)))
         v = jnp.exp(out.g)
         u = 1 / (n * jnp.matmul(kernel, v, precision="highest"))
-        error = jnp.abs(v * jnp.matmul(u, kernel, precision="highest") - 1 / n).sum()
+        error = jnp.abs(v * jnp.matmul(u, kernel, precision="highest") - 1 / m).sum()
         moved = f + blur * jnp.log(u), g + blur * out.g
         sound = jnp.isfinite(error + moved[0].sum() + moved[1].sum())
         f, g = jax.lax.cond(sound, lambda: moved, lambda: _log_iteration(costs, g, blur))
@@ -95,9 +95,17 @@ def balanced_plan(costs: jax.Array, epsilon: float, tolerance: float, max_iterat
 
 def _log_iteration(costs: jax.Array, g: jax.Array, epsilon: Array) -> tuple[jax.Array, jax.Array]:
     """One iteration that cannot overflow."""
-    geometry, log_weight = Geometry(costs, epsilon=epsilon), -math.log(len(costs))
-    f = geometry.update_potential(jnp.zeros_like(g), g, log_weight, axis=1)
-    return f, geometry.update_potential(f, g, log_weight, axis=0)
+    geometry, (n, m) = Geometry(costs, epsilon=epsilon), costs.shape
+    f = geometry.update_potential(jnp.zeros(n, g.dtype), g, -math.log(n), axis=1)
+    return f, geometry.update_potential(f, g, -math.log(m), axis=0)
+
+
+@jax.jit
+def entropic_cost(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The least mean squared distance plus KL from independence, and whether it converged."""
+    costs = (x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * jnp.matmul(x, y.T, precision="highest")
+    _, f, g, error = balanced_plan(costs, 1.0, 1e-3, 20_000)
+    return f.mean() + g.mean() + math.log(costs.size), error <= 1e-3
 
 
 def unbalanced_plan(

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -45,6 +46,8 @@ class Run:
     path: Path
 
     def __post_init__(self) -> None:
+        if re.match(r"\w\w+:/", self.path.as_posix()):  # it would become a local folder
+            raise RunError(f"a run needs a path in the file system: mount {self.path} first")
         if "\\" in self.path.resolve().as_posix():  # Orbax would write the weights elsewhere
             raise RunError(f"the path of a run cannot contain a backslash: {self.path.resolve()}")
 
