@@ -74,9 +74,9 @@ def _ours(data: np.ndarray, width: int, batch: int, precision: str, matcher: Any
 
     model = rf.UNet(data.shape[1:], width=width, precision=precision)
     coupling, preset = rf.Minibatch(None, data, matcher=matcher), rf.preset("cifar10")
-    options = {name: preset[name] for name in ("steps", "learning_rate", "ema", "clip")}
+    options = {name: preset[name] for name in ("learning_rate", "ema", "clip")}
     with suppress(TimeoutError):
-        rf.fit(model, coupling, batch_size=batch, callback=mark, **options)
+        rf.fit(model, coupling, steps=10**6, batch_size=batch, callback=mark, **options)
     seconds, steps, waiting = np.transpose(marks)
     return [batch * np.ptp(steps) / np.ptp(seconds), 100 * waiting[1:].mean()]
 

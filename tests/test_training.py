@@ -153,6 +153,16 @@ def test_a_few_dozen_integer_rows_with_a_constant_column(key, rng):
     assert np.abs(y[:, 1] - 7).mean() < 1
 
 
+def test_a_small_wide_source_is_not_learnt_by_heart(rng):
+    source, target, new = rng.normal(size=(3, 120, 30))
+
+    def error(**steps):
+        flow = rf.reflow(source, 2 * target, rounds=0, model=partial(rf.MLP, width=64), **steps)
+        return np.square(flow.transport(new) - 2 * new).mean()
+
+    assert error() < 0.5 * error(steps=2000)
+
+
 def test_pytree_of_conditions(key, rng):
     cond = {"sign": rng.choice([-1, 1], 4000), "place": rng.uniform(1000, 1010, 4000)}
     target = cond["sign"] * (cond["place"] - 1000) + rng.normal(size=4000)

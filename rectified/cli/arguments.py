@@ -1,6 +1,5 @@
 """The objects that the settings of `rectified train` stand for."""
 
-import math
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ def refuse_idle_options(config: Train, given: set[str]) -> None:
         (config.coupling != "sinkhorn", {"epsilon"}, f"--coupling {config.coupling}"),
         (config.coupling in ("independent", "semidiscrete"), {"block_size"}, "this coupling"),
         (config.labels is None, {"source_labels", "cond_weight"}, "no --labels"),
+        (config.steps is not None, {"max_steps"}, "--steps"),
         (config.rounds == 0, reflowing, "--rounds 0"),
         (not config.repair, {"repair_block_size"}, "--no-repair"),
         (config.teacher is None, {"distill"}, "no --teacher"),
@@ -57,23 +57,15 @@ def reflow_arguments(config: Train) -> dict[str, Any]:
         "semidiscrete": rf.Semidiscrete(),
     }
     later = {
-        "steps": math.ceil(config.steps * config.reflow_share),
         "batch_size": config.reflow_batch_size,
         "learning_rate": config.reflow_learning_rate,
         "times": times[config.reflow_times] if config.distill is None else rf.Grid(config.distill),
         "loss": losses[config.reflow_loss],
     }
     repair = rf.Exact() if config.repair else None
-    unchanged: tuple[str, ...] = (
-        "rounds",
-        "steps",
-        "batch_size",
-        "reuse",
-        "optimizer",
-        "learning_rate",
-        "ema",
-    )
-    unchanged += ("clip", "accumulate", "shard_state")
+    unchanged = ["rounds", "max_steps", "reflow_share", "batch_size", "reuse", "optimizer"]
+    unchanged += ["learning_rate", "ema", "clip", "accumulate", "shard_state"]
+    unchanged += [] if config.steps is None else ["steps"]
     arguments = {name: getattr(config, name) for name in unchanged} | {
         "times": times[config.times],
         "path": paths[config.path],

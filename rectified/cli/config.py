@@ -65,8 +65,10 @@ class Train:
     remat: bool = False
     """Compute an image network's blocks again for the gradient, to save memory."""
 
-    steps: int = 4000
+    steps: int | None = None
     """Optimiser steps in each round."""
+    max_steps: int = 4000
+    """The steps if --steps is not given. A small source gets fewer, lest it be learnt by heart."""
     batch_size: int = 256
     """Pairs in a step, over all devices together."""
     reuse: int = 1
@@ -91,7 +93,7 @@ class Train:
     """The first fit's loss."""
 
     reflow_share: float = 1.0
-    """The length of a reflow round, as a share of `steps`."""
+    """The length of a reflow round, as a share of the first fit's."""
     reflow_batch_size: int | None = None
     """The batch size of reflow rounds, if it differs."""
     reflow_learning_rate: float | None = None

@@ -1,5 +1,6 @@
 """The driver: fit, then generate pairs from the flow, re-pair them and fit again."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,7 +17,7 @@ from rectified.couplings.coupling import Coupling
 from rectified.couplings.minibatch import Minibatch
 from rectified.couplings.renewal import Renewal
 from rectified.couplings.semidiscrete import Potentials, Semidiscrete, SemidiscreteCoupling
-from rectified.data.distributions import Distribution, as_source_and_target
+from rectified.data.distributions import Distribution, Empirical, as_source_and_target, point_shape
 from rectified.data.labels import number_classes
 from rectified.data.points import listed
 from rectified.errors import InputError
@@ -56,6 +57,8 @@ def reflow(
     cost: Any = None,
     renewal: Renewal = Renewal(),
     teacher: Flow | Velocity | None = None,
+    max_steps: int = Recipe.steps,
+    reflow_share: float = 1.0,
     later: Mapping[str, Any] | None = None,
     callback: Callback | None = None,
     **options: Any,
@@ -79,22 +82,31 @@ def reflow(
         cost: An ott `CostFn` or a `Cost`, for the first fit and for re-pairing.
         renewal: How each reflow round gets its pairs.
         teacher: A flow or velocity that replaces the first fit.
+        max_steps: The first fit's optimiser steps, unless `steps` gives them outright. A source
+            with few points for its dimension gets fewer, or the network would learn it by heart.
+        reflow_share: The length of a reflow round, as a share of the first fit's.
         later: The `options` that differ in reflow rounds. Unless `times` is among them, those
             rounds train a quarter of the pairs at `t = 0`. Their path is always straight.
         callback: Called with each record that goes to metrics.jsonl, on the first host.
-        **options: The fields of `Recipe`, such as `steps` for each round, `optimizer` and `loss`.
+        **options: The fields of `Recipe`, such as `steps`, `optimizer` and `loss`.
     """
     if rounds < (teacher is not None) or seed < 0:
         raise InputError("rounds and seed cannot be negative, and a teacher needs a round")
     if teacher is not None and (matcher != Exact() or block_size is not None):
         raise InputError("matcher and block_size have no effect: a teacher replaces the first fit")
-    first = Recipe(**options)
-    following = replace(first, **{"times": REFLOW_TIMES, "path": linear, **(later or {})})
+    *data, names = number_classes(*as_source_and_target(source, target, cond, source_cond))
+    source, target, held_out = split_data(keys.derive(seed, SPLIT), *data)
+    first = Recipe(**{"steps": max_steps} | options)
+    first = first if "steps" in options else replace(first, steps=_safe_steps(source, first))
+    changes = {
+        "steps": math.ceil(first.steps * reflow_share),
+        "times": REFLOW_TIMES,
+        "path": linear,
+    }
+    following = replace(first, **{**changes, **(later or {})})
     if any(isinstance(recipe.times, Grid) for recipe in [first, following][:rounds]):
         raise InputError("a distilled flow cannot teach: distil in a last round of its own")
 
-    *data, names = number_classes(*as_source_and_target(source, target, cond, source_cond))
-    source, target, held_out = split_data(keys.derive(seed, SPLIT), *data)
     untrained = replace(untrained_flow(model, source, target, Frame()), class_names=names)
     if not isinstance(model, nnx.Module):
         model = model(untrained.shape, cond=untrained.conditions, seed=seed)
@@ -122,6 +134,14 @@ def reflow(
     settings |= describe({"first": first, "later": following, "renewal": renewal})
     with open_run(Path(out), untrained, settings, held_out) as run:
         return plan(run.path, run).train(rounds)
+
+
+def _safe_steps(source: Distribution, recipe: Recipe) -> int:
+    """Longer fits carry a small source's own points well, and fling all others far off."""
+    if not isinstance(source, Empirical):
+        return recipe.steps
+    by_dimension = 25 * len(source) // math.prod(point_shape(source))
+    return min(recipe.steps, max(100, by_dimension, 100 * len(source) // recipe.batch_size))
 
 
 def _require_teachable(teacher: Flow | None, student: Flow) -> None:
