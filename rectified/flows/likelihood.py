@@ -13,8 +13,6 @@ from rectified.flows.solvers import RungeKutta, Solver, as_solver, require_solve
 from rectified.flows.velocity import Velocity, evaluate, run
 from rectified.keys import Key
 
-_DIRECTIONS_AT_ONCE = 16
-
 
 def inner(a: Array, b: Array) -> Array:
     """The inner product of each point of `a` with the same point of `b`."""
@@ -30,20 +28,19 @@ def with_divergence(
     field: Callable[[Array], Array], x: Array, probes: Array = None
 ) -> tuple[jax.Array, jax.Array]:
     """`field(x)` and its divergence: exact, or Hutchinson's from `probes` `(k, n, ...)`."""
-    value, derivative = jax.linearize(field, x)
+    value, pull_back = jax.vjp(field, x)
 
     def along(direction: Array) -> Array:
-        return inner(jnp.broadcast_to(direction, x.shape), derivative(direction + 0 * x))
-
-    if probes is not None:
-        return value, jax.vmap(along)(probes).mean(axis=0)
-    d = x[0].size
+        direction = jnp.broadcast_to(direction, x.shape)
+        return inner(direction, pull_back(direction)[0])
 
     def along_axis(k: Array) -> Array:
-        return along(jax.nn.one_hot(k, d, dtype=x.dtype).reshape(x.shape[1:]))
+        return along(jax.nn.one_hot(k, x[0].size, dtype=x.dtype).reshape(x.shape[1:]))
 
-    batch = min(d, _DIRECTIONS_AT_ONCE)
-    return value, jax.lax.map(along_axis, jnp.arange(d), batch_size=batch).sum(axis=0)
+    # One direction at a time is the fastest, since the points already make a batch.
+    if probes is not None:
+        return value, jax.lax.map(along, probes).mean(axis=0)
+    return value, jax.lax.map(along_axis, jnp.arange(x[0].size)).sum(axis=0)
 
 
 def _pull_back(

@@ -88,14 +88,15 @@ def optimal_plan(
     import ot  # slow to import
 
     require_matrix_fits(int((len(x) * len(y)) ** 0.5))
-    costs = cdist(x, y) ** p
-    unit = costs.max() or 1.0  # POT's tolerances are absolute
-    dense, log = ot.emd(a, b, costs / unit, numItermax=2**31 - 1, log=True)
+    costs = cdist(x, y, "sqeuclidean")
+    costs **= p / 2
+    costs /= (unit := costs.max() or 1.0)  # POT's tolerances are absolute
+    dense, log = ot.emd(a, b, costs, numItermax=2**31 - 1, log=True)
     if log["warning"]:
         raise SolverError(f"the network simplex failed: {log['warning']}")
     sources, targets = np.nonzero(dense)
     mass = dense[sources, targets]
-    cost = float(mass @ costs[sources, targets])
+    cost = float(unit * mass @ costs[sources, targets])
     return Plan(sources, targets, mass, cost, unit * log["u"], unit * log["v"])
 
 

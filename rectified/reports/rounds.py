@@ -25,8 +25,12 @@ def _images_figure(run: Run, rounds: list[int], model: Any) -> Figure:
     for number, ax in zip(rounds, figure.subplots(1, len(rounds), squeeze=False)[0], strict=True):
         flow = run.flow(number, model)
         steps, flow = flow.steps if flow.distilled else 32, replace(flow, distilled=False)
-        path = flow.solve(x0, cond=cond, steps=steps, trajectory=True).trajectory
-        stages = path[np.linspace(0, len(path) - 1, 5).round().astype(int)]
+        _, path, times, _ = flow.solve(x0, cond=cond, steps=steps, trajectory=True)
+        # On the target's scale, or noise would look black beside pixels.
+        stages = [
+            flow.frame.target.outward(flow.frame.at(times[k]).inward(path[k]))
+            for k in np.linspace(0, steps, 5).round().astype(int)
+        ]
         rows = np.stack([*stages, flow.solve(x0, cond=cond, steps=1).x1], axis=1)
         plot_images(rows.reshape(-1, *flow.shape), columns=6, limits=(x1.min(), x1.max()), ax=ax)
         ax.set_title(f"{_name(number)}\nalong the path, then one Euler step")
