@@ -19,7 +19,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from threadpoolctl import threadpool_limits
 
-from rectified.errors import InputError, RectifiedError
+from rectified.errors import InputError, RectifiedError, RunError
 
 T = TypeVar("T")
 
@@ -79,18 +79,20 @@ def exchange(compute: Callable[[], T]) -> list[T]:
     """What `compute` returns in each process. If it fails in one, it fails in all."""
     if count() == 1:
         return [compute()]
+    failure = None
     try:
-        outcome: Any = compute()
-    except (RectifiedError, OSError) as error:
-        outcome = error
-    message = np.frombuffer(pickle.dumps(outcome), np.uint8)
+        message = np.frombuffer(pickle.dumps(compute()), np.uint8)
+    except Exception as error:  # or the others would wait for this process for ever
+        failure, cause = error, f"process {jax.process_index()} failed: {error!r}"
+        sent = error if isinstance(error, RectifiedError) else RunError(cause)
+        message = np.frombuffer(pickle.dumps(sent), np.uint8)
     # A power of two, so that few sizes are compiled.
     bits = int(process_allgather(np.int32(len(message).bit_length())).max())
     messages = process_allgather(np.pad(message, (0, (1 << bits) - len(message))))
     outcomes = [pickle.loads(received.data) for received in messages]
     for outcome in outcomes:
         if isinstance(outcome, Exception):
-            raise outcome
+            raise failure or outcome
     return outcomes
 
 

@@ -52,14 +52,14 @@ for shard_state in (False, True)[: jax.device_count()]:
 
 def stop(record):
     if (record["round"], record.get("step")) == (1, 150):
-        raise rf.SolverError("stopped")
+        raise KeyError("in the first process alone")
 
 
 settings = {"model": rf.MLP(2, width=8, depth=1), "renewal": rf.Renewal(1001, block_size=128)}
 settings |= {"steps": 150, "rounds": 2, "out": out, "shard_state": True}
 try:
     rf.reflow(x, y**2, callback=stop, **settings)
-except rf.SolverError:
+except (KeyError, rf.RunError):
     if jax.process_count() == 1:
         shutil.copytree(out, f"{out}-stopped")
     results["carried"] = rf.reflow(x, y**2, **settings).transport(x[:99])

@@ -84,6 +84,18 @@ def test_tables_keep_their_names_and_labels(folder):
         assert ((table.u > 0) == (table.label == "east")).mean() > 0.9
 
 
+def test_a_number_in_a_file_names_its_class(folder):
+    b = np.load("b.npy")[:400, 0]
+    pd.DataFrame({"u": b, "k": np.where(b > 0, "1", "X")}).to_csv("k.csv", index=False)
+    train = "train --target k.csv --labels k --width 32 --steps 200 --rounds 0 --out k"
+    assert run(train) == 0
+    (folder / "ones.csv").write_text("u,k\n0.25,1\n-0.5,1\n")
+    assert run("sample k --input ones.csv --label k --out moved.csv") == 0
+    assert (pd.read_csv("moved.csv").u > 0).all()
+    (folder / "k.csv").write_text((folder / "k.csv").read_text().replace("X", "Y"))
+    assert run(train) == 1
+
+
 def test_distil_a_run():
     teach = "train --source a.npy --target b.npy --teacher run --distill 1 --rounds 1 --steps 200"
     assert run(f"{teach} --out student") == 0
@@ -107,6 +119,7 @@ def test_distil_a_run():
         ("train --target moons --block-size 9999999", "limited to"),
         ("train typo.toml", "'stpes'"),
         ("train wrong.toml", "steps: Input should be a valid integer"),
+        ("train --target b.npy --teacher run", "give --source"),
         ("train mongo", "monge"),
         ("train demo --stpes 3", "--stpes"),
         ("train demo --steps many", "many"),

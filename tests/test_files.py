@@ -30,6 +30,8 @@ NAMED = {
     "pandas index": FRAME.set_axis(range(50, 14, -3)).to_csv(),
     "pandas index, twice": FRAME.reset_index(names="Unnamed: 0").to_csv(),
     "R's write.csv": FRAME.set_axis([f"cell{k}" for k in range(12)]).to_csv(quoting=2),
+    "two index levels": FRAME.set_axis(pd.MultiIndex.from_product([[0, 1], range(6)])).to_csv(),
+    "R's write.table, spaces": FRAME.set_axis(KINDS).to_csv(sep=" ", index_label=False, quoting=2),
     "R's write.table": FRAME.to_csv(sep="\t", index_label=False),
 }
 UNNAMED = {
@@ -83,6 +85,15 @@ def test_narrow_tables_from_pandas(read, d, options):
         ("a,b\n" + "1.5,2\n" * 30_000 + "1.5,2,5\n", "30001|30002"),
         (CLEAN.replace("\n", "\r\n", 4), "mixes kinds of line end"),
         ("a,b\n1.5,2\n1.5,2,5\n" + "1.5,3\n" * 4, "data row 2 has more cells"),
+        ("a,b,c\n" + "<LOD,5,18\n" * 2 + "3,5,18\n" * 5, "'<LOD', not a finite .* data row 1"),
+        ("a,b,c\n0.5,<LOD,\n" + "0.5,1.5,2.5\n" * 5, "data row 1"),
+        ("0.5,,\n" + "0.5,1.5,2.5\n" * 5, "data row 1"),
+        ("a,b\nmm,kg\n" + "0.5,1.5\n" * 5, "'mm', not a finite number, in data row 1"),
+        ("<LOD,5,18\n" + "3,5,18\n" * 5, "header or data"),
+        ("sample,400.5,401\ns1,0.5,0.5\ns2,1.5,0.5\n", "call it 'sample'"),
+        (PLAIN.assign(CellID=np.arange(12) ** 2).to_csv(index=False), "'CellID' .* row index"),
+        ("0.0,0.5\n1.0,0.25\n2.0,0.5\n", "row index"),
+        (pd.concat([PLAIN, PLAIN.sum().to_frame("Total").T]).to_csv(), "total of the others"),
         ("a,a\n1.5,2\n", "2 columns named 'a'"),
         ("a,b\n", "no rows"),
         ("", "empty"),
@@ -109,12 +120,22 @@ def test_labels_and_chosen_columns(read, tmp_path):
         read(text.replace("dog", "", 1), labels="kind", ignore=["id"])
 
 
+def test_no_row_below_the_header_is_lost(read):
+    table = PLAIN.assign(dose=["ctl"] * 4 + ["01", "1"] * 4, note=[""] * 4 + ["ok"] * 8)
+    data = read(table.to_csv(index=False), labels="dose", ignore="note")
+    assert (data.x.tolist(), data.cond.tolist()) == (X.tolist(), table.dose.tolist())
+    spectra = read("sample,400.5,401\ns1,0.5,0.5\ns2,1.5,0.5\n", ignore="sample")
+    assert (len(spectra), spectra.columns) == (2, ("400.5", "401"))
+
+
 def test_parquet_loses_its_index_and_reports_its_gaps(tmp_path):
     path = tmp_path / "a.parquet"
     FRAME.assign(kind=pd.Categorical(KINDS)).set_axis(pd.Index(X[:, 0], name="t")).to_parquet(path)
     data = rf.read(path, labels="kind")
     np.testing.assert_array_equal(data.x, X)
     assert (data.columns, data.cond.tolist()) == (tuple(FRAME), KINDS.tolist())
+    pd.DataFrame({"embedding": list(X), "tags": [["a"] * k for k in range(12)]}).to_parquet(path)
+    np.testing.assert_array_equal(rf.read(path).x, X)
     FRAME.mask(X[4, 0] == X).to_parquet(path)
     with pytest.raises(rf.InputError, match="missing value in data row 5, column 'mass'"):
         rf.read(path)

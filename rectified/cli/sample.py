@@ -18,11 +18,16 @@ from rectified.errors import InputError
 from rectified.memory import require_room
 
 
+def _as_trained(flow: rf.Flow, labels: np.ndarray) -> np.ndarray:
+    """In a file, 1 is the class of that name, and not the second class."""
+    return labels.astype(str) if flow.class_names else labels
+
+
 def _condition(flow: rf.Flow, label: str | None, n: int) -> Any:
     if label is None or label in flow.class_names:
         return label
     if files.is_data_file(label):
-        return files.read_labels(Path(label), n)
+        return _as_trained(flow, files.read_labels(Path(label), n))
     for kind in () if flow.class_names else (int, float):
         with suppress(ValueError):
             return kind(label)
@@ -31,14 +36,15 @@ def _condition(flow: rf.Flow, label: str | None, n: int) -> Any:
 
 def _given_points(flow: rf.Flow, config: Sample, path: Path) -> tuple[Any, Any, tuple[str, ...]]:
     """The input in the flow's column order, its conditions, and its columns' names."""
-    contents = files.open_file(path)
+    contents = files.open_file(path, [config.label, *config.columns, *config.ignore, *flow.columns])
     contents.require(config.ignore)
     columns = config.columns or (flow.columns if contents.has_column_names else ())
     label = config.label if config.label in contents.arrays else None
     data = files.select(contents, label, columns, config.ignore)
     require_room(16 * math.prod(data.x.shape), f"the points in {path}", "carry them in parts")
-    x = aligned(data[data.rows].x, data.columns, flow.columns, str(path))
-    cond = data.cond if label else _condition(flow, config.label, len(x))
+    renamed = config.columns and not {*config.columns} & {*flow.columns}  # so taken in order
+    x = aligned(data[data.rows].x, () if renamed else data.columns, flow.columns, str(path))
+    cond = _as_trained(flow, data.cond) if label else _condition(flow, config.label, len(x))
     return x, cond, flow.columns or data.columns
 
 
@@ -47,7 +53,7 @@ def _label_column(flow: rf.Flow, cond: Any, n: int, names: tuple[str, ...]) -> l
     if not isinstance(flow.conditions, np.ndarray) or flow.conditions.ndim != 1:
         return []
     name = "condition" if is_continuous(flow.conditions) else "label"
-    while name in names:
+    while name in map(str.lower, names):
         name += "_"
     return [(name, np.broadcast_to(np.ravel(cond), n))]
 
@@ -60,10 +66,15 @@ def sample(config: Sample) -> None:
         raise InputError("--inverse, --columns and --ignore have no effect without --input")
     if path is not None and config.seed:
         raise InputError("--seed has no effect with --input")
-    if path is not None and out.exists() and out.samefile(path):
-        raise InputError(f"--out would overwrite the input {path}")
-    if out.resolve() in [(config.run / name).resolve() for name in ("data.npz", "potentials.npz")]:
-        raise InputError(f"--out would overwrite {out}, which is part of the run")
+    if config.solver == "adaptive" and config.steps is not None:
+        raise InputError("--steps has no effect with --solver adaptive")
+    if not 0 <= config.seed < 2**32:
+        raise InputError(f"--seed must lie between 0 and {2**32 - 1}")
+    for read in filter(
+        None, [path, config.label, *(config.run / name for name in ("data.npz", "potentials.npz"))]
+    ):
+        if out.exists() and Path(read).exists() and out.samefile(read):
+            raise InputError(f"--out would overwrite {read}, which sample reads")
     flow = rf.load(config.run, config.round).guided(config.guidance)
     if out.suffix:
         files.require_writable(out, flow.shape)

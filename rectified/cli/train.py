@@ -1,5 +1,6 @@
 """`rectified train`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,39 @@ from rectified import hosts
 from rectified.cli.arguments import reflow_arguments, refuse_idle_options
 from rectified.cli.config import Train
 from rectified.cli.review import print_rounds
+from rectified.conditions import is_continuous
 from rectified.data.contents import Contents
 from rectified.data.distributions import point_shape
 from rectified.data.files import open_file, select
 from rectified.errors import InputError
 
 
-def _open(name: str) -> Contents | None:
+def _open(name: str, config: Train) -> Contents | None:
     """The contents of a file; `None` for a built-in distribution."""
     if name == "normal" or name in rf.TOYS:
         return None
     if not Path(name).suffix and not Path(name).exists():
         raise InputError(f"{name!r} is neither a file nor one of normal, {', '.join(rf.TOYS)}")
-    return open_file(Path(name))
+    return open_file(
+        Path(name), [config.labels, config.source_labels, *config.columns, *config.ignore]
+    )
+
+
+def _with_comparable_labels(source: Any, target: Any) -> tuple[Any, Any]:
+    """Classes 1 and 2 are read as numbers, but as text in a file that also has a class X."""
+    if (
+        source.cond is None
+        or target.cond is None
+        or "U" not in (source.cond.dtype.kind, target.cond.dtype.kind)
+    ):
+        return source, target
+    return replace(source, cond=source.cond.astype(str)), replace(
+        target, cond=target.cond.astype(str)
+    )
 
 
 def _ends(config: Train, target_name: str) -> tuple[Any, Any]:
-    starts, ends = _open(config.source), _open(target_name)
+    starts, ends = _open(config.source, config), _open(target_name, config)
     source_labels = config.source_labels
     if starts and config.labels in starts.arrays:
         source_labels = source_labels or config.labels
@@ -41,6 +58,8 @@ def _ends(config: Train, target_name: str) -> tuple[Any, Any]:
         source = select(starts, source_labels, config.columns, config.ignore)
     if ends:
         target = select(ends, config.labels, config.columns, config.ignore)
+    if starts and ends:
+        return _with_comparable_labels(source, target)
     if target is not None:
         return source, target
     if source is None:
@@ -68,8 +87,13 @@ def train(config: Train, given: set[str]) -> None:
             bars.update(tasks[number], completed=record["step"], note=f"loss {record['loss']:.3g}")
 
     settings: Any = reflow_arguments(config) | {"seed": config.seed, "callback": show}
+    source, target = _ends(config, config.target)
+    if config.teacher and source is None and not isinstance(settings["teacher"].source, rf.Normal):
+        raise InputError(f"{config.teacher} does not start from the standard normal: give --source")
+    if "cond_weight" in given and not is_continuous(target.cond):
+        raise InputError("--cond-weight has no effect with class labels")
     try:
-        flow = rf.reflow(*_ends(config, config.target), out=config.out, **settings)
+        flow = rf.reflow(source, target, out=config.out, **settings)
     finally:
         if tasks:
             bars.stop()

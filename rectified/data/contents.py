@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rectified.data.layout import DECIMAL_COMMAS
+from rectified.data.layout import DECIMAL_COMMAS, NUMBER
 from rectified.data.points import listed
 from rectified.errors import InputError
 
 _NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+")  # a row index, from pandas or R
-_INDEX_NAME = re.compile(r"(.*[ _.])?(id|idx|index|row|rowid|rownames?|level_0)", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_INDEX_NAME = re.compile(
+    r"(?i:(.*[ _.])?(id|idx|index|row|rowid|rownames?|level_0))|.*[a-z]I[Dd]|Unnamed: \d+"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Contents:
             if columns[0][1].dtype.kind == "f":
                 raise InputError(f"the first column of {path} has no name: name it, or remove it")
             columns = columns[1:]
+        if not columns:
+            raise InputError(f"{path} has no columns")
         name, count = Counter(name for name, _ in columns).most_common(1)[0]
         if count > 1:
             raise InputError(f"{path} has {count} columns named {name!r}: rename them")
@@ -77,15 +80,23 @@ class Contents:
                     f"column {name!r} of {self.path} looks like a row index: leave it out with "
                     "--ignore, or keep it by listing the features with --columns"
                 )
-        return np.column_stack([self.arrays[name] for name in names]), tuple(names) * self.named
+        x = np.column_stack([self.arrays[name] for name in names])
+        if (
+            len(x) > 8
+            and len(names) > 1
+            and x[-1].all()
+            and np.allclose(x[-1], x[:-1].sum(0), 1e-3, 0)
+        ):
+            raise InputError(f"the last row of {self.path} is the total of the others: remove it")
+        return x, tuple(names) * self.named
 
     def _is_index(self, name: str, names: list[str]) -> bool:
         values = self.arrays[name]
-        if values.dtype.kind not in "iu" or _INDEX_NAME.fullmatch(name):
-            return bool(_INDEX_NAME.fullmatch(name)) and (values % 1 == 0).all()
+        if not _is_whole(values) or _INDEX_NAME.fullmatch(name):
+            return _is_whole(values)
         if len(np.unique(values)) < max(len(values), 3):
             return False
-        measured = any(self.arrays[other].dtype.kind == "f" for other in names)
+        measured = not all(_is_whole(self.arrays[other]) for other in names)
         leads = name == names[0] and (measured or (values[1:] > values[:-1]).all())
         return leads or np.ptp(values) == len(values) - 1
 
@@ -94,7 +105,7 @@ class Contents:
         if values.dtype.kind in "biuf":
             return self._refuse_cells(name, ~np.isfinite(values))
         values = values.astype(str)
-        words = np.array([bool(value) and not _NUMBER.fullmatch(value) for value in values])
+        words = np.array([bool(value) and not NUMBER.fullmatch(value) for value in values])
         if words.any() and re.search(r"\d[,;\t]-?\d", word := str(values[words][0])):
             raise InputError(f"column {name!r} of {self.path} holds {word!r}: {DECIMAL_COMMAS}")
         if words.mean() < 0.5:
@@ -102,6 +113,7 @@ class Contents:
         raise InputError(
             f"column {name!r} of {self.path} holds text, such as {str(values[words.argmax()])!r}: "
             "use it with --labels, or leave it out with --ignore"
+            + ("" if self.named else f"; if the first row is a header, call it {str(values[0])!r}")
         )
 
     def _refuse_cells(self, name: str, bad: np.ndarray) -> None:
@@ -112,3 +124,7 @@ class Contents:
                 f"{self.path} has {what} in data row {bad.argmax() + 1}, column {name!r} "
                 f"({bad.sum()} of that column's {len(bad)} rows): fill or drop such rows"
             )
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind in "iu" or (values.dtype.kind == "f" and not (values % 1).any())

@@ -26,8 +26,11 @@ def is_data_file(name: str) -> bool:
     return name.lower().endswith(_TEXT + _WRITTEN)
 
 
-def open_file(path: Path) -> Contents:
-    """What a file or folder holds. A `.npy` file is mapped, and nothing is unpickled."""
+def open_file(path: Path, expected: Sequence[str | None] = ()) -> Contents:
+    """What a file or folder holds. A `.npy` file is mapped, and nothing is unpickled.
+
+    The `expected` column names tell a header that is partly numbers from a row of data.
+    """
     if path.is_dir():
         x, labels = images.read_folder(path)
         return Contents(path, {"image": x} | ({} if labels is None else {"label": labels}))
@@ -38,7 +41,7 @@ def open_file(path: Path) -> Contents:
         require_room(_PARSED_BYTES_PER_BYTE * size, f"reading {path}", "save it as .npy")
     if suffix not in (".npy", ".npz"):
         reader = tables.read_parquet if suffix == ".parquet" else tables.read_text
-        return Contents.of_table(path, *reader(path))
+        return Contents.of_table(path, *reader(path, {name for name in expected if name}))
     try:
         if suffix == ".npz":
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
@@ -97,9 +100,11 @@ def read(
         columns: The features. By default all other columns, none of which may be text or an index.
         ignore: Columns to leave out.
     """
-    contents = open_file(Path(path))
+    columns, ignore = (np.atleast_1d(names).astype(str).tolist() for names in (columns, ignore))
+    labels = None if labels is None else str(labels)
+    contents = open_file(Path(path), [labels, *columns, *ignore])
     contents.require(ignore)
-    return select(contents, None if labels is None else str(labels), columns, ignore)
+    return select(contents, labels, columns, ignore)
 
 
 def require_writable(path: Path, shape: tuple[int, ...]) -> None:
@@ -116,6 +121,9 @@ def write_points(path: Path, x: np.ndarray, names: Sequence[str], labels: tables
     """Write the format that the suffix names. Only `.npy` has no place for names and labels."""
     suffix, is_table = path.suffix.lower(), x.ndim <= 2
     names = names or ([] if suffix == ".npz" else [str(k) for k in range(x[0].size)])
+    taken = [name.lower() for name in names] + ["file", "allow_pickle"] * (suffix == ".npz")
+    if suffix != ".npy" and len({*taken}) < len(taken):  # DuckDB or NumPy would rename or refuse
+        raise InputError(f"{suffix} cannot keep these columns' names apart: write .npy")
     columns = [*zip(names, x.reshape(len(x), -1).T, strict=True)] if names and is_table else []
     if suffix not in (".npy", ".npz"):
         tables.write_table(path, columns + labels)

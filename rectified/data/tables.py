@@ -3,14 +3,14 @@
 import glob
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rectified.data.layout import MISSING, find_layout
+from rectified.data.layout import MISSING, NUMBER, Grid
 from rectified.data.writing import replacing
 from rectified.errors import InputError
 
@@ -46,7 +46,7 @@ def _pattern(path: Path) -> str:
 
 
 def _as_text(values: np.ndarray) -> np.ndarray:
-    return np.ma.filled(values.astype(object), "").astype(str)
+    return np.array([str(value) for value in np.ma.filled(values.astype(object), "")])
 
 
 def _plain(text: str) -> str:
@@ -57,63 +57,75 @@ def _inert(text: str) -> str:
     return re.sub(f"^(?={_FORMULA})", "'", text)
 
 
-def read_text(path: Path) -> tuple[Columns, bool]:
+def read_text(path: Path, expected: Collection[str]) -> tuple[Columns, bool]:
     """The columns of delimited text, and whether a header names them."""
     with _database(f"cannot read {path}") as database:
-        # Every line is kept, as text, so that nothing is skipped or converted on a guess.
-        options = {"header": False, "all_varchar": True, "null_padding": True, "comment": ""}
-        options |= {"quotechar": '"', "escapechar": '"'}  # or an apostrophe could pass for one
-        options |= {"parallel": False}  # or a line end inside quotes is refused
-        source = database.read_csv(
-            _pattern(path), sample_size=-1, hive_partitioning=False, **options
-        )
-        source.create("cells")
+        _cells(database, path).create("cells")
         cells = database.table("cells")
-        if len(cells.columns) == 1:
-            cells = _split_at_spaces(cells)
         parsed = np.ma.column_stack([*cells.select(_NUMBER).fetchnumpy().values()])
         filled, numbers = ~np.ma.getmaskarray(parsed), parsed.filled(np.nan)
         top = [[(cell or "").strip() for cell in row] for row in cells.limit(200).fetchall()]
-        layout = find_layout(top, numbers, filled, path)
+        rows, names, named = Grid(top, numbers, filled, path).layout(expected)
 
         def column(k: int) -> np.ndarray:
-            if not np.isnan(values := numbers[layout.rows, k])[filled[layout.rows, k]].any():
-                whole = (abs(values) < 2**53).all() and (values == values.round()).all()
-                return values.astype(np.int64) if whole else values
-            (text,) = cells.select(f"#{k + 1}").fetchnumpy().values()
-            names, codes = np.unique(
-                np.strings.strip(_as_text(text)[layout.rows]), return_inverse=True
+            values, written = (
+                numbers[rows, k],
+                " ".join(top[row][k] for row in rows[rows < len(top)]),
             )
-            return np.array(["" if name in MISSING else _plain(name) for name in names])[codes]
+            is_code = re.search(r"(^| )0\d+( |$)", written)  # such as 01, which is not 1
+            if not is_code and not np.isnan(values)[filled[rows, k]].any():
+                whole = (abs(values) < 2**53).all() and (values == values.round()).all()
+                return values.astype(np.int64) if whole and "." not in written else values
+            (text,) = cells.select(f"#{k + 1}").fetchnumpy().values()
+            words, codes = np.unique(np.strings.strip(_as_text(text)[rows]), return_inverse=True)
+            return np.array(["" if word in MISSING else _plain(word) for word in words])[codes]
 
-        return [(_plain(name), column(k)) for k, name in layout.columns.items()], layout.named
-
-
-def _split_at_spaces(cells: Any) -> Any:
-    """NumPy's savetxt separates by spaces, the one separator that DuckDB does not look for."""
-    words = cells.select(r"string_split_regex(trim(#1), '\s+') AS words")
-    count = "len(list_filter(words, lambda word: try_cast(word AS DOUBLE) IS NOT NULL))"
-    ((numbers, width),) = words.aggregate(f"median({count}), max(len(words))").fetchall()
-    if (numbers or 0) < 2:
-        return cells
-    return words.select(", ".join(f"trim(words[{k + 1}], '\"') AS c{k}" for k in range(width)))
+        return [(_plain(name), column(k)) for k, name in names.items()], named
 
 
-def read_parquet(path: Path) -> tuple[Columns, bool]:
-    """The columns of a Parquet file, without the row index that pandas may have saved."""
+def _is_spaced(line: str) -> bool:
+    words = re.sub('"[^"]*"', "0", line).split(" ")
+    return not re.search("[,;|\t]", " ".join(words)) and len([*filter(NUMBER.fullmatch, words)]) > 1
+
+
+def _cells(database: Any, path: Path) -> Any:
+    """Every line as cells of text, so that nothing is skipped or converted on a guess."""
+    options = {"header": False, "all_varchar": True, "comment": "", "hive_partitioning": False}
+    # NumPy's savetxt and R's write.table separate by spaces, which DuckDB does not look for.
+    lines = database.read_csv(_pattern(path), sep="\x1f", quotechar="", **options)
+    if sum(_is_spaced(line or "") - 0.5 for (line,) in lines.limit(200).fetchall()) > 0:
+        words = lines.select("""regexp_extract_all(#1, '"[^"]*"|[^ ]+') AS words""")
+        ((width,),) = words.aggregate("max(len(words))").fetchall()
+        return words.select(", ".join(f"trim(words[{k + 1}], '\"') AS c{k}" for k in range(width)))
+    return database.read_csv(
+        _pattern(path),
+        quotechar='"',  # or an apostrophe could pass for one
+        escapechar='"',
+        null_padding=True,
+        parallel=False,  # or a line end inside quotes is refused
+        sample_size=-1,
+        **options,
+    )
+
+
+def read_parquet(path: Path, expected: Collection[str]) -> tuple[Columns, bool]:
+    """The columns of a Parquet file, without a row index from pandas unless it is `expected`."""
     with _database(f"cannot read {path}") as database:
         table = database.read_parquet(_pattern(path), hive_partitioning=False).fetchnumpy()
         query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'pandas'"
         notes = database.execute(query, [_pattern(path)]).fetchall()
     index = json.loads(notes[0][0])["index_columns"] if notes else []
-    columns = []
-    for name, values in table.items():
-        if values.dtype.kind not in "biuf":
-            values = _as_text(values)
-        elif np.ma.is_masked(values):
-            values = values.astype(float).filled(np.nan)
-        columns += [] if name in index else [(name, np.asarray(values))]
-    return columns, [name for name, _ in columns[:2]] != ["0", "1"][: len(columns)]
+    names = [name for name in table if name in expected or name not in index]
+    return [(name, _typed(table[name])) for name in names], names[:2] != ["0", "1"][: len(names)]
+
+
+def _typed(values: np.ndarray) -> np.ndarray:
+    """Numbers, text, or a block from lists of equal length."""
+    if values.dtype == object and len({np.shape(value) for value in values}) == 1:
+        values = np.ma.stack(values) if np.ndim(values[0]) else values
+    if values.dtype.kind not in "biuf":
+        return _as_text(values)
+    return np.asarray(np.ma.filled(values * 1.0, np.nan) if np.ma.is_masked(values) else values)
 
 
 def write_table(path: Path, columns: Columns) -> None:

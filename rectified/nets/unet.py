@@ -64,7 +64,8 @@ class UNet(nnx.Module):
         width: The channels at full resolution.
         depth: The blocks at each resolution on the way down.
         multipliers: The channels at each resolution, as multiples of `width`.
-        attention: The resolutions that attend, by their height in pixels. The lowest always does.
+        attention: The resolutions that attend, by their height in pixels; by default the second.
+            The middle of the network always does.
 
     The other arguments are those of `Transformer`.
     """
@@ -76,7 +77,7 @@ class UNet(nnx.Module):
         width: int = 128,
         depth: int = 2,
         multipliers: Sequence[int] = (1, 2, 2, 2),
-        attention: Sequence[int] = (16,),
+        attention: Sequence[int] | None = None,
         dropout: float = 0.1,
         label_dropout: float = 0.0,
         precision: Precision = "float32",
@@ -87,13 +88,19 @@ class UNet(nnx.Module):
         if min(width // 2, depth, len(multipliers), *multipliers) < 1 or not 0 <= dropout < 1:
             raise InputError("a UNet's sizes must be positive, and its dropout in [0, 1)")
         self.width, self.depth, self.multipliers = width, depth, tuple(multipliers)
-        self.attention, self.dropout, self.label_dropout = tuple(attention), dropout, label_dropout
+        self.dropout, self.label_dropout = dropout, label_dropout
         self.precision, self.remat, self.stride = precision, remat, 2 ** (len(multipliers) - 1)
         (rows, _, channels), generator = image_shape(shape), np.random.default_rng(seed)
         self.context = Context(width // 2 * 2, 4 * width, cond, label_dropout, generator)
         self.embed = convolution(channels, width, generator, precision)
         rows += -rows % self.stride
-        levels = [(width * m, rows >> k in attention) for k, m in enumerate(multipliers)]
+        heights = [rows >> k for k in range(len(multipliers))]
+        self.attention = tuple(heights[1:2] if attention is None else attention)
+        if not {*self.attention} <= {*heights}:
+            raise InputError(f"this UNet can attend at the heights {heights}, not {attention}")
+        levels = [
+            (width * m, h in self.attention) for m, h in zip(multipliers, heights, strict=True)
+        ]
 
         skips, down, up = [width], list[nnx.Module](), list[nnx.Module]()
         for level, (size, attends) in enumerate(levels):

@@ -94,6 +94,8 @@ def reflow(
         raise InputError("rounds and seed cannot be negative, and a teacher needs a round")
     if teacher is not None and (matcher != Exact() or block_size is not None):
         raise InputError("matcher and block_size have no effect: a teacher replaces the first fit")
+    if not 0 < reflow_share < math.inf:
+        raise InputError(f"reflow_share must be positive, not {reflow_share}")
     *data, names = number_classes(*as_source_and_target(source, target, cond, source_cond))
     source, target, held_out = split_data(keys.derive(seed, SPLIT), *data)
     first = Recipe(**{"steps": max_steps} | options)
@@ -129,6 +131,7 @@ def reflow(
             return plan(Path(folder)).train(rounds)
 
     settings = {"source": describe_data(data[0]), "target": describe_data(data[1])}
+    settings["target"] |= {"classes": names} if names else {}
     settings |= describe({"seed": seed, "model": model, "teacher": _behaviour(teacher, held_out)})
     settings |= describe({"matcher": matcher, "block_size": block_size, "cost": cost})
     settings |= describe({"first": first, "later": following, "renewal": renewal})

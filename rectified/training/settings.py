@@ -41,7 +41,8 @@ def describe(value: Any, depth: int = 0) -> Any:
     if isinstance(value, nnx.Module):
         weights = nnx.state(value, nnx.Param)
         count = sum(leaf.size for leaf in jax.tree.leaves(weights))
-        options = {k: v for k, v in (describe_network(value) or {}).items() if k != "cond"}
+        network = describe_network(value) or {}
+        options = {k: v for k, v in network.items() if k not in ("cond", "remat")}
         name = {"type": type(value).__name__}
         return name | options | {"parameters": count, "checksum": digest(weights)}
     name = {"type": getattr(value, "__qualname__", type(value).__qualname__)}
