@@ -45,7 +45,7 @@ class Grid:
 
     def layout(self, expected: Collection[str]) -> Layout:
         """Every row below the header is data. A row that holds `expected` names is the header."""
-        upper = [row for row in self._rows if row < len(self._top)]
+        upper: list[int] = self._rows[self._rows < len(self._top)].tolist()
         above = upper[: next((k for k, row in enumerate(upper) if self._is_data(row)), None)]
         found = [(row, self._cells(row)) for row in upper[: len(above) + 1]]
         # R's write.table leaves out the corner, above the row names.
@@ -118,14 +118,14 @@ class Grid:
         rows = self._rows[self._rows > row]
         if not len(rows):
             raise InputError(f"{self._path} has no rows of numbers")
-        used = self._filled[rows].any(axis=0)
+        used = np.flatnonzero(self._filled[rows].any(axis=0))
         first_name = next(k for k, name in enumerate(header) if name)
-        if nameless := [k for k in np.flatnonzero(used) if k > first_name and not header[k]]:
+        if nameless := [k for k in used if k > first_name and not header[k]]:
             number = self._filled[rows, nameless[0]].argmax() + 1
             raise InputError(
                 f"in {self._path}, data row {number} has more cells than the header has names"
             )
-        return Layout(rows, {k: name for k, name in enumerate(header) if name or used[k]}, named)
+        return Layout(rows, {k: name for k, name in enumerate(header) if name or k in used}, named)
 
 
 def _is_fractional(numbers: np.ndarray) -> np.ndarray:

@@ -122,7 +122,7 @@ def read_parquet(path: Path, expected: Collection[str]) -> tuple[Columns, bool]:
 def _typed(values: np.ndarray) -> np.ndarray:
     """Numbers, text, or a block from lists of equal length."""
     if values.dtype == object and len({np.shape(value) for value in values}) == 1:
-        values = np.ma.stack(values) if np.ndim(values[0]) else values
+        values = np.ma.stack([*values]) if np.ndim(values[0]) else values
     if values.dtype.kind not in "biuf":
         return _as_text(values)
     return np.asarray(np.ma.filled(values * 1.0, np.nan) if np.ma.is_masked(values) else values)

@@ -98,7 +98,7 @@ def reflow(
         raise InputError(f"reflow_share must be positive, not {reflow_share}")
     *data, names = number_classes(*as_source_and_target(source, target, cond, source_cond))
     source, target, held_out = split_data(keys.derive(seed, SPLIT), *data)
-    first = Recipe(**{"steps": max_steps} | options)
+    first = replace(Recipe(max_steps), **options)
     first = first if "steps" in options else replace(first, steps=_safe_steps(source, first))
     changes = {
         "steps": math.ceil(first.steps * reflow_share),
