@@ -27,12 +27,17 @@ call = getattr(workloads, side)(feature, size)
 call()
 print([time.perf_counter() - began, best_seconds(call)])
 """
+_FIRST_STEPS = """
+import os, rectified.training.run
+rectified.training.run.Run.log = lambda *_: os._exit(0)
+import rectified.__main__
+"""
 
 
-def process(*arguments: Any, folder: Any, **environment: str) -> tuple[float, float, bytes]:
+def process(*arguments: Any, folder: Any) -> tuple[float, float, bytes]:
     """The seconds, the peak gigabytes and the output of a new Python process."""
     began, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
-    environment |= {"PYTHONPATH": str(Path(__file__).parent.resolve()), "TMPDIR": str(folder)}
+    environment = {"PYTHONPATH": str(Path(__file__).parent.resolve()), "TMPDIR": str(folder)}
     options: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": folder}
     with subprocess.Popen(command, env=os.environ | environment, **options) as child:
         output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
@@ -65,24 +70,17 @@ def commands(folder: Path, only: tuple[str, ...]) -> Rows:
     for name, size in [("small", Size(2000, 5)), ("large", Size(200_000, 50))]:
         for end, x in zip("ab", size.clouds(), strict=True):
             np.save(folder / f"{name}-{end}", x)
-    lines = ["-c import jax", "-c import rectified", "--help"]
-    lines += ["train demo --rounds 0 --steps 1 --out first{}", "train demo --out demo{}"]
-    lines += ["sample demo0 --n 1000 --out y.npy", "evaluate demo0", "report demo0"]
+    lines = ["--help", "train demo --out demo{}", "sample demo0 --n 1000 --out y.npy"]
+    lines += ["evaluate demo0", "report demo0"]
     for name in ("small", "large"):
         lines += [f"train --source {name}-a.npy --target {name}-b.npy --out {name}{{}}"]
         lines += [f"sample {name}0 --input {name}-a.npy --out y.{kind}" for kind in ("npy", "csv")]
-    for line in lines:
-        start = ["-c", line[3:]] if line.startswith("-c") else ["-m", "rectified"]
-        runs = [
-            process(
-                *start,
-                *line.format(k).split() * (start[0] == "-m"),
-                folder=folder,
-                XDG_CACHE_HOME=str(folder),
-            )
-            for k in range(2)
-        ]
-        yield [f"`{line.removeprefix('-c ').format('')}`", runs[0][0], runs[1][0], runs[1][1]]
+    jobs = {f"`{code}`": ["-c", code] for code in ("import jax", "import rectified")}
+    jobs["`train`, to its first 100 steps"] = ["-c", _FIRST_STEPS, *lines[-3].split()[:-1], "one{}"]
+    jobs |= {f"`{line.format('')}`": ["-m", "rectified", *line.split()] for line in lines}
+    for name, words in jobs.items():
+        first, again = (process(*(w.format(k) for w in words), folder=folder) for k in range(2))
+        yield [name, first[0], again[0], again[1]]
 
 
 Part = Literal["python", "commands"]

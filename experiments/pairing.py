@@ -92,7 +92,8 @@ def exact(data: Clouds) -> Rows:
         if d == 784:
             costs = ot.dist(x, y)
             theirs_alone = best_seconds(partial(solvers[name], costs))
-            alone = theirs_alone / (ours - best_seconds(partial(_our_costs, x, y)))
+            rest = ours - best_seconds(partial(_our_costs, x, y))
+            alone = theirs_alone / rest if rest > 0 else "lost in noise"
         bound = f"{excess(x, y, found):.0e}"
         yield [n, d, kind, 1e3 * ours, name, 1e3 * theirs, theirs / ours, alone, bound]
 

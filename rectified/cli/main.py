@@ -1,11 +1,12 @@
 """`rectified COMMAND`: parse the arguments, run the command, and keep errors to one line."""
 
 import io
+import re
 import runpy
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stderr
-from itertools import takewhile
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,21 +22,21 @@ _SHARED = ("train", "sample", "evaluate")  # the commands that hosts can share
 
 def _parse(arguments: list[str], start: Train) -> Any:
     commands: Any = Annotated[Train, subcommand("train", default=start)]
-    description = "Straight, near-optimal flows between two distributions."
-    with redirect_stderr(io.StringIO()) as complaint:
+    parse = partial(
+        tyro.cli,
+        commands | Sample | Evaluate | Report | Launch,
+        args=arguments,
+        prog="rectified",
+        description="Straight, near-optimal flows between two distributions.",
+    )
+    if {"-h", "--help"} & {*arguments}:
+        return parse()
+    # Away from a terminal, tyro's complaint is plain text: a title, the mistake, and advice.
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as complaint:
         try:
-            return tyro.cli(
-                commands | Sample | Evaluate | Report | Launch,
-                args=arguments,
-                prog="rectified",
-                description=description,
-            )
-        except SystemExit as stop:
-            if not stop.code:
-                raise
-    # tyro draws a box, whose first part names the mistake.
-    lines = (line.strip("│|╰╯+ ") for line in complaint.getvalue().splitlines()[1:])
-    mistake = " ".join(takewhile(lambda line: line.strip("─-"), lines))
+            return parse()
+        except SystemExit:
+            mistake = re.split(r"-{4,}|Got errors", complaint.getvalue())[:2][-1]
     raise InputError(f"{' '.join(mistake.split())} (see --help)")
 
 
