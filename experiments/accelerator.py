@@ -111,7 +111,7 @@ def _torchcfm(data: np.ndarray, width: int, batch: int, precision: str) -> float
 
 def training(small: bool) -> Rows:
     yield ["precision", "pairs", "images a second", "waiting, %", "torchcfm", "ratio"]
-    task = (images(4096), 32, 128) if small else (images(50_000), 128, 128)
+    task = (images(4096), 32, 8) if small else (images(50_000), 128, 128)
     for precision in ("float32", "bfloat16"):
         ours, theirs = _ours(*task, precision, rf.Exact()), _torchcfm(*task, precision)
         yield [precision, "exact", *ours, theirs, ours[0] / theirs]

@@ -24,7 +24,7 @@ from rectified.flows.times import Grid
 from rectified.pairs import Pairs, take
 from rectified.training.batches import Dispatch, dispatches, require_stream_fits
 from rectified.training.recipe import Recipe
-from rectified.training.step import Method, State, compiled_steps, fresh_state
+from rectified.training.step import Method, Schedule, State, compiled_steps, fresh_state
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -98,10 +98,10 @@ def fit(
         while dispatch:
             began, count = time.perf_counter(), dispatch.stop - dispatch.start
             rates = recipe.rates(dispatch.start, len(dispatch.batches.t))
-            arguments = state, dispatch.batches, scalings, rates, count, recipe.ema
-            take_steps = take_steps or compiled_steps(method, *arguments)
-            state, losses = take_steps(*arguments)
-            losses = _finite(np.asarray(losses)[:count], dispatch.start)
+            schedule = Schedule(dispatch.batches, scalings, rates, recipe.ema)
+            take_steps = take_steps or compiled_steps(method, state, schedule)
+            state, losses = take_steps(state, schedule, count)
+            _require_finite(losses, dispatch.start)
             share = waited / (waited + time.perf_counter() - began)
             if callback:
                 hosts.once(partial(_report, callback, dispatch, recipe, losses, share))
@@ -119,12 +119,11 @@ def fit(
     return flow
 
 
-def _finite(losses: np.ndarray, start: int) -> np.ndarray:
+def _require_finite(losses: np.ndarray, start: int) -> None:
     if not np.isfinite(losses).all():
         step = start + 1 + np.argmin(np.isfinite(losses))
         cause = "the model or the loss" if step == 1 else "too high a learning rate"
         raise SolverError(f"the loss is not finite at step {step}; likely cause: {cause}")
-    return losses
 
 
 def _report(

@@ -1,10 +1,12 @@
 """The optimiser's steps, compiled: many in one dispatch, over all devices."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -58,6 +60,11 @@ def fresh_state(method: Method, params: Any, others: Any) -> State:
     return jax.lax.with_sharding_constraint(jax.tree.map(jnp.copy, state), method.shardings(state))
 
 
+def _on_cpu() -> bool:
+    """There, XLA computes a convolution's gradient twenty times as slowly inside a loop."""
+    return jax.default_backend() == "cpu"
+
+
 def _gradient(method: Method, state: State, batch: Batches, frame: Frame) -> Any:
     """The batch's mean loss and its gradient, and what the model's other variables become."""
     n = len(batch.t)
@@ -88,49 +95,59 @@ def _gradient(method: Method, state: State, batch: Batches, frame: Frame) -> Any
 
     size = -(-n // method.accumulate)
     carry = (jnp.zeros(()), optax.tree.zeros_like(state.params)), state.others
-    carry = jax.lax.fori_loop(0, n // size, partial(add_part, length=size), carry)
+    carry = jax.lax.fori_loop(0, n // size, partial(add_part, length=size), carry, unroll=_on_cpu())
     return add_part(n // size, carry, n % size) if n % size else carry
+
+
+class Schedule(NamedTuple):
+    """What the steps of a dispatch take besides the state."""
+
+    batches: Batches
+    frame: Frame
+    rates: Array
+    ema: float
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _step(method: Method, state: State, schedule: Schedule, k: Array) -> tuple[State, jax.Array]:
+    """Take step `k` of a dispatch, and return its loss."""
+    batch = jax.tree.map(lambda leaf: leaf[k], schedule.batches)
+    (loss, gradients), others = _gradient(method, state, batch, schedule.frame)
+    if method.clip is not None:
+        gradients = optax.clip_by_global_norm(method.clip).update(gradients, ())[0]
+    updates, optimizer = method.transformation.update(gradients, state.optimizer, state.params)
+    params = optax.apply_updates(state.params, optax.tree.scale(schedule.rates[k], updates))
+    # Warmed up, or a short run would end near its initial weights.
+    pull = jnp.maximum(1 - schedule.ema, 20 / (state.step + 20))
+    average = optax.incremental_update(params, state.average, pull)
+    state = State(state.step + 1, params, average, others, optimizer)
+    return jax.lax.with_sharding_constraint((state, loss), (method.shardings(state), replicated()))
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _steps(
-    method: Method,
-    state: State,
-    batches: Batches,
-    frame: Frame,
-    rates: Array,
-    count: int,
-    ema: float,
+    method: Method, state: State, schedule: Schedule, count: Array
 ) -> tuple[State, jax.Array]:
-    """Take the first `count` steps of a dispatch, and return their losses."""
-
     def step(k: Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-        state, losses = carry
-        batch = jax.tree.map(lambda leaf: leaf[k], batches)
-        (loss, gradients), others = _gradient(method, state, batch, frame)
-        if method.clip is not None:
-            gradients = optax.clip_by_global_norm(method.clip).update(gradients, ())[0]
-        updates, optimizer = method.transformation.update(gradients, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, optax.tree.scale(rates[k], updates))
-        # Warmed up, or a short run would end near its initial weights.
-        pull = jnp.maximum(1 - ema, 20 / (state.step + 20))
-        average = optax.incremental_update(params, state.average, pull)
-        state = State(state.step + 1, params, average, others, optimizer)
-        return jax.lax.with_sharding_constraint(state, method.shardings(state)), losses.at[k].set(
-            loss
-        )
+        state, loss = _step(method, carry[0], schedule, k)
+        return state, carry[1].at[k].set(loss)
 
-    state, losses = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(len(rates))))
-    # The last update can ruin the weights after the last loss was seen.
-    losses = losses.at[count - 1].add(0 * optax.tree.sum(state.average))
-    return jax.lax.with_sharding_constraint(
-        (state, losses), (method.shardings(state), replicated())
-    )
+    result = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(len(schedule.rates))))
+    return jax.lax.with_sharding_constraint(result, (method.shardings(state), replicated()))
 
 
-def compiled_steps(method: Method, *arguments: Any) -> Any:
-    """`_steps` for arguments like these, unless it would not fit on a device."""
-    compiled = _steps.lower(method, *arguments).compile()
+@jax.jit
+def _zero_if_finite(weights: Any) -> jax.Array:
+    return 0 * optax.tree.sum(weights)
+
+
+def compiled_steps(
+    method: Method, state: State, schedule: Schedule
+) -> Callable[[State, Schedule, int], tuple[State, np.ndarray]]:
+    """A function that takes the first steps of such a schedule, and returns their losses."""
+    lowered = _steps.lower(method, state, schedule, 1)
+    one_by_one = _on_cpu() and "stablehlo.convolution" in lowered.as_text()
+    compiled = (_step.lower(method, state, schedule, 0) if one_by_one else lowered).compile()
     if (needs := compiled.memory_analysis()) is not None:
         require_room(
             needs.argument_size_in_bytes + needs.temp_size_in_bytes,
@@ -138,4 +155,16 @@ def compiled_steps(method: Method, *arguments: Any) -> Any:
             "lower batch_size, or use accumulate, remat or shard_state",
             (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
         )
-    return compiled
+
+    def take_steps(state: State, schedule: Schedule, count: int) -> tuple[State, np.ndarray]:
+        parts = []
+        for number in range(count) if one_by_one else [count]:
+            state, part = compiled(state, schedule, number)
+            parts.append(np.asarray(part))
+        losses = np.hstack(parts)[:count]
+        losses[-1] += np.asarray(
+            _zero_if_finite(state.average)
+        )  # the last update comes after the last loss
+        return state, losses
+
+    return take_steps
