@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-import numpy as np
 import tyro
 from recording import write_table
 from workloads import FEATURES, Size
@@ -26,6 +25,12 @@ size, began = workloads.Size(*size), time.perf_counter()
 call = getattr(workloads, side)(feature, size)
 call()
 print([time.perf_counter() - began, best_seconds(call)])
+"""
+_FILES = """
+import numpy, workloads
+for name, size in [("small", (2000, 5)), ("large", (200_000, 50))]:
+    for end, x in zip("ab", workloads.Size(*size).clouds()):
+        numpy.save(f"{name}-{end}", x)
 """
 _FIRST_STEPS = """
 import os, rectified.training.run
@@ -67,9 +72,7 @@ def python(folder: Path, only: tuple[str, ...]) -> Rows:
 
 def commands(folder: Path, only: tuple[str, ...]) -> Rows:
     yield ["command", "first time, s", "again, s", "peak GB"]
-    for name, size in [("small", Size(2000, 5)), ("large", Size(200_000, 50))]:
-        for end, x in zip("ab", size.clouds(), strict=True):
-            np.save(folder / f"{name}-{end}", x)
+    process("-c", _FILES, folder=folder)  # elsewhere, since a child's peak counts its parent's
     lines = ["--help", "train demo --out demo{}", "sample demo0 --n 1000 --out y.npy"]
     lines += ["evaluate demo0", "report demo0"]
     for name in ("small", "large"):

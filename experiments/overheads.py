@@ -61,7 +61,7 @@ def checkpoints(images: Path, folder: Path) -> Rows:
 
 def memory(images: Path, folder: Path) -> Rows:
     yield ["mapped points", "file, GB", "generated pairs", "seconds", "peak GB"]
-    for n, pairs in [(50_000, 30_000), (500_000, 30_000), (50_000, 300_000)]:
+    for n, pairs in [(50_000, 30_000), (500_000, 30_000), (50_000, 300_000), (500_000, 900_000)]:
         with (folder / "x.npy").open("wb") as file:
             header = {"descr": "<f4", "fortran_order": False, "shape": (n, 784)}
             np.lib.format.write_array_header_1_0(file, header)

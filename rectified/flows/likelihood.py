@@ -37,10 +37,12 @@ def with_divergence(
     def along_axis(k: Array) -> Array:
         return along(jax.nn.one_hot(k, x[0].size, dtype=x.dtype).reshape(x.shape[1:]))
 
-    # One direction at a time is the fastest, since the points already make a batch.
+    # The points already make a batch, so many directions at once would only overflow the cache.
     if probes is not None:
         return value, jax.lax.map(along, probes).mean(axis=0)
-    return value, jax.lax.map(along_axis, jnp.arange(x[0].size)).sum(axis=0)
+    axes = jnp.arange(x[0].size)
+    terms = jax.vmap(along_axis)(axes) if len(axes) <= 8 else jax.lax.map(along_axis, axes)
+    return value, terms.sum(axis=0)
 
 
 def _pull_back(
