@@ -16,7 +16,7 @@ from rectified.ot.assignment import require_solvable
 from rectified.ot.matchers import Exact, Matcher
 from rectified.pairs import concatenate, take
 
-SHARD_ELEMENTS = 1 << 23
+SHARD_ELEMENTS = 1 << 21
 
 
 @dataclass(frozen=True)

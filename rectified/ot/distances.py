@@ -90,14 +90,17 @@ def optimal_plan(
     require_matrix_fits(int((len(x) * len(y)) ** 0.5))
     costs = cdist(x, y, "sqeuclidean")
     costs **= p / 2
+    # Without what depends on one point alone, the simplex needs fewer pivots.
+    costs -= (f := costs.min(axis=1))[:, None]
+    costs -= (g := costs.min(axis=0))
     costs /= (unit := costs.max() or 1.0)  # POT's tolerances are absolute
     dense, log = ot.emd(a, b, costs, numItermax=2**31 - 1, log=True)
     if log["warning"]:
         raise SolverError(f"the network simplex failed: {log['warning']}")
     sources, targets = np.nonzero(dense)
     mass = dense[sources, targets]
-    cost = float(unit * mass @ costs[sources, targets])
-    return Plan(sources, targets, mass, cost, unit * log["u"], unit * log["v"])
+    cost = float(mass @ (unit * costs[sources, targets] + f[sources] + g[targets]))
+    return Plan(sources, targets, mass, cost, f + unit * log["u"], g + unit * log["v"])
 
 
 def _quantile_plan(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

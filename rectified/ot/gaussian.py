@@ -36,7 +36,9 @@ class Gaussian:
         """The Gaussian with the mean and the covariance of the points `x`, shape `(n, d)`."""
         if len(x) < 2:
             raise InputError("a covariance needs at least two points")
-        return cls(x.mean(axis=0), np.atleast_2d(np.cov(x.T)))
+        mean = np.ones(len(x)) @ x / len(x)  # faster than np.mean and np.cov
+        centred = x - mean
+        return cls(mean, centred.T @ centred / (len(x) - 1))
 
     def sample(self, key: Key, n: int) -> Draw:
         return Draw(keys.generator(key).multivariate_normal(self.mean, self.cov, n))
