@@ -32,15 +32,11 @@ def _open(name: str, config: Train) -> Contents | None:
 
 def _with_comparable_labels(source: Any, target: Any) -> tuple[Any, Any]:
     """Classes 1 and 2 are read as numbers, but as text in a file that also has a class X."""
-    if (
-        source.cond is None
-        or target.cond is None
-        or "U" not in (source.cond.dtype.kind, target.cond.dtype.kind)
-    ):
+    conds = source.cond, target.cond
+    if any(cond is None for cond in conds) or all(cond.dtype.kind != "U" for cond in conds):
         return source, target
-    return replace(source, cond=source.cond.astype(str)), replace(
-        target, cond=target.cond.astype(str)
-    )
+    source, target = (replace(end, cond=end.cond.astype(str)) for end in (source, target))
+    return source, target
 
 
 def _ends(config: Train, target_name: str) -> tuple[Any, Any]:

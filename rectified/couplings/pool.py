@@ -26,7 +26,8 @@ class Pool:
     folder: Path
     shards: int
     shared: bool = False
-    block_size: int = Given.block_size
+
+    block_size = Given.block_size
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"{shard}.npy"

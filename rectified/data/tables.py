@@ -68,10 +68,8 @@ def read_text(path: Path, expected: Collection[str]) -> tuple[Columns, bool]:
         rows, names, named = Grid(top, numbers, filled, path).layout(expected)
 
         def column(k: int) -> np.ndarray:
-            values, written = (
-                numbers[rows, k],
-                " ".join(top[row][k] for row in rows[rows < len(top)]),
-            )
+            values = numbers[rows, k]
+            written = " ".join(top[row][k] for row in rows[rows < len(top)])
             is_code = re.search(r"(^| )0\d+( |$)", written)  # such as 01, which is not 1
             if not is_code and not np.isnan(values)[filled[rows, k]].any():
                 whole = (abs(values) < 2**53).all() and (values == values.round()).all()

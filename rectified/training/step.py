@@ -162,9 +162,8 @@ def compiled_steps(
             state, part = compiled(state, schedule, number)
             parts.append(np.asarray(part))
         losses = np.hstack(parts)[:count]
-        losses[-1] += np.asarray(
-            _zero_if_finite(state.average)
-        )  # the last update comes after the last loss
+        # The last update can ruin the weights after the last loss was seen.
+        losses[-1] += np.asarray(_zero_if_finite(state.average))
         return state, losses
 
     return take_steps
