@@ -17,6 +17,7 @@ from rectified.conditions import (
 )
 from rectified.devices import Array, is_traced, namespace
 from rectified.errors import InputError
+from rectified.options import Pairing
 
 MAX_MATRIX_POINTS = 32_768
 
@@ -32,16 +33,29 @@ class Cost:
             By default all of it: labels must agree, and continuous conditions should be close.
         cond_weight: The weight of the squared distance between continuous conditions, where both
             it and the cost between points are scaled to the same spread.
+        coordinates: A function for the source's points and one for the target's, applied before
+            `features`. This is how `standardize` takes the columns' units out of the cost.
     """
 
     between: Any = None
     features: Callable[[Array], Array] | None = None
     match_on: Callable[[Any], Any] | None = None
-    cond_weight: float = 100.0
+    cond_weight: float = Pairing.cond_weight
+    coordinates: tuple[Callable[[Array], Array], Callable[[Array], Array]] | None = None
 
     def __post_init__(self) -> None:
         if not self.cond_weight >= 0:
             raise InputError(f"cond_weight cannot be negative, but is {self.cond_weight}")
+
+    @property
+    def is_squared_distance(self) -> bool:
+        """Whether the points themselves are compared, so that the optimal map is a gradient."""
+        return self.between is None and self.features is None
+
+    def compared(self, x: Array, end: int) -> Array:
+        """What the cost sees of points of the source (`end` 0) or of the target (1)."""
+        x = x if self.coordinates is None else self.coordinates[end](x)
+        return x if self.features is None else self.features(x)
 
     def matched(self, cond: Any) -> Any:
         """The part of `cond` that the pairing respects."""
@@ -84,8 +98,7 @@ def pose(x0: Any, x1: Any, cost: Any = None, cond0: Any = None, cond1: Any = Non
     """The problem of pairing `x0` with `x1`, which carry `cond0` and `cond1`."""
     cost = as_cost(cost)
     if cost.between is None or hasattr(cost.between, "all_pairs"):
-        if cost.features is not None:
-            x0, x1 = cost.features(x0), cost.features(x1)
+        x0, x1 = cost.compared(x0, 0), cost.compared(x1, 1)
         problem = Problem(flat_points(x0), flat_points(x1))
         if problem.x.shape != problem.y.shape:
             raise InputError(f"cannot pair shape {np.shape(x0)} with shape {np.shape(x1)}")
