@@ -16,7 +16,8 @@ from rectified import hosts
 from rectified.errors import InputError
 from rectified.memory import digest
 
-Array = Any  # NumPy or JAX
+Array = jax.Array | np.ndarray
+Scalar = Array | float  # of shape (); a whole number or a truth value counts too
 
 _CPU_CHUNK_ROWS = 2048  # stays in the cache
 _CHUNK_ELEMENTS = 1 << 19

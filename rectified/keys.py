@@ -1,11 +1,9 @@
 """Random keys for work on the host, which must not queue behind the training step."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-Key = Any  # a typed JAX key, or the raw uint32 pair that JAX accepts in its place
+Key = jax.Array | np.ndarray  # a typed JAX key, or the raw uint32 pair that JAX accepts for one
 
 
 def derive(*path: int) -> np.ndarray:

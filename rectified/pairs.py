@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from rectified.devices import Array
+from rectified.devices import Array, Scalar
 from rectified.memory import read_rows
 
 Tree = TypeVar("Tree")
@@ -28,20 +28,20 @@ class Pairs(NamedTuple):
 
 
 class PairInfo(NamedTuple):
-    """How one block of pairs turned out.
+    """How one block of pairs turned out. Every field is a scalar; the defaults say all went well.
 
     Attributes:
         ok: False if the input was not finite or the solver did not converge.
-        relative_cost: The pairs' mean cost over that of independent pairs.
+        relative_cost: The pairs' mean cost over that of independent pairs; NaN if not measured.
         error: The duality gap as a share of the saving (exact), the marginal's L1 error (Sinkhorn)
             or its chi-square (semidiscrete).
         entropy: Of the plan's rows, from 0 for a map to 1 for independent pairs.
     """
 
-    ok: Array
-    relative_cost: Array
-    error: Array
-    entropy: Array
+    ok: Scalar = True
+    relative_cost: Scalar = np.nan
+    error: Scalar = 0.0
+    entropy: Scalar = 0.0
 
 
 @jax.jit

@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from rectified.devices import Array
+from rectified.devices import Array, Scalar
 from rectified.errors import InputError
 from rectified.flows.velocity import Velocity, as_pytree, evaluate
 
 
-def _guided(velocity: Velocity, scale: Array, t: Array, x: Array, cond: Any = None) -> Array:
+def _guided(velocity: Velocity, scale: Scalar, t: Array, x: Array, cond: Any = None) -> Array:
     if cond is None:
         raise InputError("guidance has no effect without labels or conditions")
     free = evaluate(velocity, t, x)

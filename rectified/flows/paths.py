@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from rectified.devices import Array
+from rectified.devices import Array, Scalar
 from rectified.errors import InputError
 from rectified.keys import Key
 
@@ -42,7 +42,7 @@ class VariancePreserving:
     beta_max: float = 20.0
 
     def __call__(self, t: Array, x0: Array, x1: Array) -> Array:
-        def kept(s: Array) -> Array:
+        def kept(s: Scalar) -> Array:
             return jnp.exp(-s * self.beta_min / 2 - s**2 * (self.beta_max - self.beta_min) / 4)
 
         signal = (kept(1 - t) - kept(1.0)) / (1 - kept(1.0))
@@ -71,18 +71,19 @@ def per_point(values: Array, x: Array) -> Array:
 
 
 def interpolate(
-    path: Path, t: Array, x0: Array, x1: Array, key: Key = None
+    path: Path, t: Scalar, x0: Array, x1: Array, key: Key | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """The position on `path` at one time, or one per point, and the velocity there.
 
     A path with a method `spread(t)` adds normal noise of that size, and needs a `key`.
     """
     spread, t = getattr(path, "spread", None), per_point(jnp.asarray(t) * 1.0, x0)
-    if spread and key is None:
-        raise InputError(f"{path} is random, and needs a key")
 
     def position(t: Array) -> Array:
-        noise = spread(t) * jax.random.normal(key, x0.shape, t.dtype) if spread else 0
-        return path(t, x0, x1) + noise
+        if not spread:
+            return path(t, x0, x1)
+        if key is None:
+            raise InputError(f"{path} is random, and needs a key")
+        return path(t, x0, x1) + spread(t) * jax.random.normal(key, x0.shape, t.dtype)
 
     return jax.jvp(position, (t,), (jnp.ones_like(t),))

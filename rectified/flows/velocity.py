@@ -11,7 +11,7 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from rectified.conditions import as_conditions
-from rectified.devices import Array, as_array, is_traced, map_rows
+from rectified.devices import Array, Scalar, as_array, is_traced, map_rows
 from rectified.errors import InputError
 
 
@@ -21,7 +21,7 @@ class Velocity(Protocol):
     def __call__(self, t: Array, x: Array, cond: Any = None, /) -> Array: ...
 
 
-def evaluate(velocity: Velocity, t: Array, x: Array, cond: Any = None) -> jax.Array:
+def evaluate(velocity: Velocity, t: Scalar, x: Array, cond: Any = None) -> jax.Array:
     """`velocity` at one time or one per point, in the precision of `x` whatever the network's."""
     t = jnp.broadcast_to(jnp.asarray(t, x.dtype), x.shape[:1])
     value = jnp.asarray(velocity(t, x) if cond is None else velocity(t, x, cond), x.dtype)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 from scipy.special import digamma, gammaln
 
@@ -23,7 +24,11 @@ class Cloud(NamedTuple):
 
 
 def displacement_interpolation(
-    x: Array, y: Array, *, x_weights: Array = None, y_weights: Array = None
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
 ) -> Callable[[float], Cloud]:
     """`t ->` the cloud that moves along the optimal plan: W2's geodesic, at constant speed."""
     x, y = two_clouds(x, y)
@@ -32,7 +37,11 @@ def displacement_interpolation(
 
 
 def mixture_interpolation(
-    x: Array, y: Array, *, x_weights: Array = None, y_weights: Array = None
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
 ) -> Callable[[float], Cloud]:
     """`t ->` the mixture in which `x` fades and `y` appears. Nothing moves."""
     x, y = two_clouds(x, y)
@@ -43,7 +52,7 @@ def mixture_interpolation(
 def _as_cloud(cloud: Cloud | Array) -> Cloud:
     points, weights = cloud if isinstance(cloud, Cloud) else (cloud, None)
     weights = as_weights(weights, len(points))
-    return Cloud(flat_points(points)[weights > 0], weights[weights > 0])
+    return Cloud(np.asarray(flat_points(points))[weights > 0], weights[weights > 0])
 
 
 def entropy(cloud: Cloud | Array, *, neighbours: int = 8) -> float:

@@ -26,8 +26,8 @@ _matmul = partial(jnp.matmul, precision="highest")
 
 def _weights(path: Path, t: Array) -> Any:
     """The path's weights on `x0`, `x1` and its noise, and their rates of change."""
-    spread = getattr(path, "spread", jnp.zeros_like)
-    return jax.jvp(lambda t: (path(t, 1.0, 0.0), path(t, 0.0, 1.0), spread(t)), (t,), (t * 0 + 1,))
+    spread, on, off = getattr(path, "spread", jnp.zeros_like), jnp.ones_like(t), jnp.zeros_like(t)
+    return jax.jvp(lambda t: (path(t, on, off), path(t, off, on), spread(t)), (t,), (on,))
 
 
 def _moments(joint: Any, weights: Any, rates: Any) -> Any:

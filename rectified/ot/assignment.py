@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rectified.conditions import rows_by_class
-from rectified.devices import Array, call_on_host, is_traced
+from rectified.devices import Array, Scalar, call_on_host, is_traced
 from rectified.errors import InputError
 from rectified.ot import auction
 from rectified.ot.centring import centre_pair
@@ -40,12 +40,12 @@ class Assignment(NamedTuple):
     """
 
     permutation: Array
-    cost: Array
+    cost: Scalar
     f: Array
     g: Array
-    gap: Array
-    saving: Array
-    ok: Array
+    gap: Scalar
+    saving: Scalar
+    ok: Scalar
 
 
 def assign(
@@ -78,7 +78,7 @@ def solve(problem: Problem, tolerance: float = TOLERANCE) -> Assignment:
     if is_traced(problem):
         scalar, vector = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(), (n,)])
         permutation, ok = vector.update(dtype=np.int32), scalar.update(dtype=bool)
-        results = Assignment(permutation, scalar, vector, vector, scalar, scalar, ok)
+        results = Assignment._make([permutation, scalar, vector, vector, scalar, scalar, ok])
         return call_on_host(partial(_solve_classes, tolerance=tolerance), results, problem)
     result = _solve_classes(problem, tolerance)
     if not result.ok:
@@ -92,7 +92,8 @@ def _failure(n: int) -> Assignment:
 
 
 def _solve_classes(problem: Problem, tolerance: float) -> Assignment:
-    (x, y, matrix, x_labels, y_labels), n = problem, problem.n
+    on_host: tuple[Any, ...] = problem  # NumPy arrays, and `None` for what is absent
+    (x, y, matrix, x_labels, y_labels), n = on_host, problem.n
     if x_labels is None:
         return (
             _solve_points(x, y, tolerance) if matrix is None else _solve_matrix(matrix, tolerance)

@@ -63,20 +63,45 @@ class Cost:
 
 
 class Problem(NamedTuple):
-    """One block to pair: flat points `x` and `y` under the squared distance, or else `matrix`.
+    """One block of `n` source and `n` target points, as a matcher sees it.
 
-    Only rows whose `x_labels` and `y_labels` agree may be paired.
+    The cost is the squared distance between `x` and `y`, or else `matrix`; what is absent is
+    `None`. Features and float conditions are already part of it.
+
+    Attributes:
+        x: The source, shape `(n, d)`: flattened, perhaps shifted together with `y`, and with float
+            conditions as its last columns.
+        y: The target, likewise.
+        matrix: `matrix[i, j]` is the cost of source `i` and target `j`, under any other cost.
+        x_labels: The source's classes, shape `(n, k)`, if there are any. Source `i` may go with
+            target `j` only if `x_labels[i]` equals `y_labels[j]` in every column.
+        y_labels: The target's, with as many rows in each class.
     """
 
-    x: Array
-    y: Array
-    matrix: Array = None
-    x_labels: Array = None
-    y_labels: Array = None
+    x: Array | None
+    y: Array | None
+    matrix: Array | None = None
+    x_labels: Array | None = None
+    y_labels: Array | None = None
 
     @property
     def n(self) -> int:
-        return len(self.x if self.matrix is None else self.matrix)
+        """The number of points at each end."""
+        return len(self.points[0] if self.matrix is None else self.matrix)
+
+    @property
+    def points(self) -> tuple[Array, Array]:
+        """`x` and `y`, for a matcher that cannot work from a matrix."""
+        if self.x is None or self.y is None:
+            raise InputError("this matcher needs points, but this cost gives only a matrix")
+        return self.x, self.y
+
+    @property
+    def labels(self) -> tuple[Array, Array] | None:
+        """`x_labels` and `y_labels`, if there are classes."""
+        if self.x_labels is None or self.y_labels is None:
+            return None
+        return self.x_labels, self.y_labels
 
 
 def as_cost(cost: Any) -> Cost:
@@ -99,11 +124,10 @@ def pose(x0: Any, x1: Any, cost: Any = None, cond0: Any = None, cond1: Any = Non
     cost = as_cost(cost)
     if cost.between is None or hasattr(cost.between, "all_pairs"):
         x0, x1 = cost.compared(x0, 0), cost.compared(x1, 1)
-        problem = Problem(flat_points(x0), flat_points(x1))
-        if problem.x.shape != problem.y.shape:
+        x, y = flat_points(x0), flat_points(x1)
+        if x.shape != y.shape:
             raise InputError(f"cannot pair shape {np.shape(x0)} with shape {np.shape(x1)}")
-        if cost.between is not None:
-            problem = _under_ott_cost(problem, cost.between)
+        problem = Problem(x, y) if cost.between is None else _under_ott_cost(x, y, cost.between)
     else:
         if cost.features is not None:
             raise InputError("features have no effect on a precomputed cost matrix")
@@ -140,16 +164,15 @@ def all_pairs(cost_fn: Any, x: Array, y: Array) -> jax.Array:
         return cost_fn.all_pairs(x, y)
 
 
-def _under_ott_cost(problem: Problem, cost_fn: Any) -> Problem:
+def _under_ott_cost(x: Array, y: Array, cost_fn: Any) -> Problem:
     from ott.geometry import costs  # slow to import, and the caller already has
 
     if type(cost_fn) is costs.SqEuclidean:
-        return problem
-    require_matrix_fits(problem.n)
+        return Problem(x, y)
+    require_matrix_fits(len(x))
     # Costs of x - y cancel in float32 far from the origin.
-    origin = problem.x.mean(0) if isinstance(cost_fn, costs.TICost | costs.Euclidean) else 0
-    matrix = all_pairs(cost_fn, problem.x - origin, problem.y - origin)
-    return Problem(None, None, flat_points(matrix))
+    origin = x.mean(0) if isinstance(cost_fn, costs.TICost | costs.Euclidean) else 0
+    return Problem(None, None, flat_points(all_pairs(cost_fn, x - origin, y - origin)))
 
 
 def condition_coordinates(values: Array, like: Array, weight: float) -> Array:
@@ -176,11 +199,12 @@ def _with_conditions(problem: Problem, cond0: Any, cond1: Any, weight: float) ->
         x_labels, y_labels = codes.reshape(2, *x_labels.shape)
     problem = problem._replace(x_labels=x_labels, y_labels=y_labels)
     a, b = continuous_columns(cond0), continuous_columns(cond1)
-    if b is None or weight == 0:
+    if a is None or b is None or weight == 0:
         return problem
     a, b = (condition_coordinates(values, b, weight) for values in (a, b))
-    xp, (x, y, matrix) = namespace(problem, a), problem[:3]
+    xp, matrix = namespace(problem, a), problem.matrix
     if matrix is None:
+        x, y = problem.points
         size = joint_radius(x, y)
         return problem._replace(x=xp.hstack([x, size * a]), y=xp.hstack([y, size * b]))
     distances = ((a[:, None] - b[None]) ** 2).sum(axis=-1)
@@ -207,37 +231,38 @@ def near_origin(problem: Problem) -> Problem:
     """The same problem, moved so that it survives the cast to float32."""
     if problem.matrix is not None:
         return problem
-    origin = problem.y.mean(axis=0)
-    return problem._replace(x=problem.x - origin, y=problem.y - origin)
+    x, y = problem.points
+    origin = y.mean(axis=0)
+    return problem._replace(x=x - origin, y=y - origin)
 
 
-def dense_costs(problem: Problem, *, balanced: bool = True) -> jax.Array:
+def dense_costs(problem: Problem, *, balanced: bool = True) -> Array:
     """The cost matrix on the device, in units of its spread.
 
     A term that depends on one point alone cannot change a balanced plan, so the spread is the
     standard deviation without such terms, and a `balanced` matrix drops them.
     """
     require_matrix_fits(problem.n)
+    costs: Array
+    centred: Array
     if problem.matrix is None:
-        x, y = problem.x - problem.x.mean(axis=0), problem.y - problem.y.mean(axis=0)
-        centred = jnp.matmul(-2 * x, y.T, precision="highest")
+        x, y = problem.points
+        shift, x, y = x.mean(axis=0) - y.mean(axis=0), x - x.mean(axis=0), y - y.mean(axis=0)
+        costs = centred = jnp.matmul(-2 * x, y.T, precision="highest")
+        if not balanced:
+            costs += ((x + shift) ** 2).sum(axis=1)[:, None] + (y * (y - 2 * shift)).sum(axis=1)
     else:
         centred = _doubly_centred(jnp.asarray(problem.matrix))
+        costs = centred if balanced else jnp.asarray(problem.matrix)
     spread = jnp.sqrt(jnp.mean(centred**2))
-    costs = centred
-    if not balanced and problem.matrix is None:
-        shift = problem.x.mean(axis=0) - problem.y.mean(axis=0)
-        costs += ((x + shift) ** 2).sum(axis=1)[:, None] + (y * (y - 2 * shift)).sum(axis=1)
-    elif not balanced:
-        costs = problem.matrix
     return costs / jnp.where(spread == 0, 1, spread)
 
 
-def same_class(problem: Problem) -> jax.Array:
+def same_class(problem: Problem) -> Array:
     """Whether each pair is allowed: shape `(n, n)`, or a scalar if there are no labels."""
-    if problem.x_labels is None:
+    if (labels := problem.labels) is None:
         return jnp.array(True)
-    return (problem.x_labels[:, None] == problem.y_labels[None]).all(axis=-1)
+    return (labels[0][:, None] == labels[1][None]).all(axis=-1)
 
 
 def relative_cost(problem: Problem, sources: Array, targets: Array) -> Array:

@@ -1,14 +1,14 @@
 """Distances between point clouds, and the plans that attain them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
 from rectified import keys
-from rectified.devices import Array
 from rectified.errors import InputError, SolverError
 from rectified.keys import Key
 from rectified.ot.assignment import assign
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
         return dense
 
 
-def two_clouds(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def two_clouds(x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Finite float64 points of shapes `(n, d)` and `(m, d)`."""
     x, y = (np.asarray(flat_points(points), np.float64) for points in (x, y))
     if x.shape[1] != y.shape[1]:
@@ -57,7 +57,7 @@ def two_clouds(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     return x, y
 
 
-def as_weights(weights: Array, n: int) -> np.ndarray:
+def as_weights(weights: ArrayLike | None, n: int) -> np.ndarray:
     """Weights that sum to one; equal ones for `None`."""
     weights = np.ones(n) if weights is None else np.asarray(weights, np.float64)
     if weights.shape != (n,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
@@ -72,7 +72,12 @@ def require_order(p: float) -> None:
 
 
 def optimal_plan(
-    x: Array, y: Array, *, p: float = 2, x_weights: Array = None, y_weights: Array = None
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    p: float = 2,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
 ) -> Plan:
     """The cheapest way to move `x` onto `y`, splitting points where sizes or weights differ.
 
@@ -83,8 +88,9 @@ def optimal_plan(
     a, b = as_weights(x_weights, len(x)), as_weights(y_weights, len(y))
     if p == 2 and len(x) == len(y) and np.ptp(a) == np.ptp(b) == 0:
         found = assign(x, y, tolerance=_TOLERANCE)
-        cost = np.square(x - y[found.permutation]).sum(axis=1).mean()
-        return Plan(np.arange(len(x)), found.permutation, a, float(cost), found.f, found.g)
+        targets, f, g = map(np.asarray, (found.permutation, found.f, found.g))
+        cost = np.square(x - y[targets]).sum(axis=1).mean()
+        return Plan(np.arange(len(x)), targets, a, float(cost), f, g)
     import ot  # slow to import
 
     require_matrix_fits(int((len(x) * len(y)) ** 0.5))
@@ -112,7 +118,12 @@ def _quantile_plan(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def wasserstein(
-    x: Array, y: Array, p: float = 2, *, x_weights: Array = None, y_weights: Array = None
+    x: ArrayLike,
+    y: ArrayLike,
+    p: float = 2,
+    *,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
 ) -> float:
     """The exact distance `W_p` between two clouds, not its p-th power. It runs outside `jit`.
 
@@ -129,7 +140,7 @@ def wasserstein(
     return optimal_plan(x, y, p=p, x_weights=x_weights, y_weights=y_weights).cost ** (1 / p)
 
 
-def c_transform(potential: Array, x: Array, y: Array, p: float = 2) -> np.ndarray:
+def c_transform(potential: ArrayLike, x: ArrayLike, y: ArrayLike, p: float = 2) -> np.ndarray:
     """`min_i |x_i - y_j|^p - potential_i` for each `y_j`: the best reply to a potential on `x`."""
     (x, y), potential = two_clouds(x, y), np.asarray(potential)
     if potential.shape != (len(x),):
@@ -143,7 +154,7 @@ def c_transform(potential: Array, x: Array, y: Array, p: float = 2) -> np.ndarra
     return best + np.square(y).sum(axis=1)
 
 
-def sliced_wasserstein(key: Key, x: Array, y: Array, *, directions: int = 256) -> float:
+def sliced_wasserstein(key: Key, x: ArrayLike, y: ArrayLike, *, directions: int = 256) -> float:
     """The root mean square of W2 between projections on random directions, for large samples.
 
     A shift of length `s` in `d` dimensions gives `s / sqrt(d)`.
@@ -157,12 +168,12 @@ def sliced_wasserstein(key: Key, x: Array, y: Array, *, directions: int = 256) -
     return float((sum((np.square(gap) @ mass).sum() for gap in gaps) / directions) ** 0.5)
 
 
-def frechet_distance(x: Array, y: Array) -> float:
+def frechet_distance(x: ArrayLike, y: ArrayLike) -> float:
     """W2 between the Gaussians with the samples' means and covariances. FID is its square."""
     return gaussian_wasserstein(*map(Gaussian.of, two_clouds(x, y)))
 
 
-def sinkhorn_divergence(x: Array, y: Array, epsilon: float) -> float:
+def sinkhorn_divergence(x: ArrayLike, y: ArrayLike, epsilon: float) -> float:
     """`OT_e(x, y) - (OT_e(x, x) + OT_e(y, y)) / 2`, which tends to the squared W2 as `e` falls.
 
     `epsilon` is absolute, in squared units of the data, so values compare between samples.
@@ -184,7 +195,7 @@ def sinkhorn_divergence(x: Array, y: Array, epsilon: float) -> float:
     return value * epsilon + float(np.square(x.mean(axis=0) - y.mean(axis=0)).sum())
 
 
-def quantile_map(x: Array, y: Array) -> Callable[[Array], np.ndarray]:
+def quantile_map(x: ArrayLike, y: ArrayLike) -> Callable[[ArrayLike], np.ndarray]:
     """The Monge map on a line, from samples: the monotone map that matches quantiles."""
     x, y = two_clouds(x, y)
     if x.shape[1] != 1:
@@ -192,4 +203,4 @@ def quantile_map(x: Array, y: Array) -> Callable[[Array], np.ndarray]:
     knots = [
         (np.sort(points[:, 0]), (np.arange(len(points)) + 0.5) / len(points)) for points in (x, y)
     ]
-    return lambda points: np.interp(np.interp(points, *knots[0]), *knots[1][::-1])
+    return lambda points: np.interp(np.interp(np.asarray(points), *knots[0]), *knots[1][::-1])

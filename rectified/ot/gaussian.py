@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rectified import keys
 from rectified.devices import Array
@@ -20,7 +21,7 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
 class Gaussian:
     """A distribution. A scalar `mean` holds in every dimension; a vector `cov` is a diagonal."""
 
-    def __init__(self, mean: Array, cov: Array) -> None:
+    def __init__(self, mean: ArrayLike, cov: ArrayLike) -> None:
         mean, cov = np.atleast_1d(mean).astype(float), np.asarray(cov, float)
         self.cov = cov if cov.ndim == 2 else np.diag(cov * np.ones_like(mean))
         self.mean = mean * np.ones(len(self.cov))
@@ -49,12 +50,12 @@ class GaussianMixture:
     """A distribution. Without `weights`, the components count equally."""
 
     components: tuple[Gaussian, ...]
-    weights: Array = None
+    weights: ArrayLike | None = None
 
     @property
     def shares(self) -> np.ndarray:
-        weights = np.ones(len(self.components)) if self.weights is None else self.weights
-        return np.asarray(weights) / np.sum(weights)
+        weights = np.asarray([1] * len(self.components) if self.weights is None else self.weights)
+        return weights / weights.sum()
 
     def sample(self, key: Key, n: int) -> Draw:
         generator, part_keys = keys.generator(key), keys.split(key, len(self.components))

@@ -16,7 +16,7 @@ _TILE_ROWS = 64
 def sampled_potential(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The potential on `y` against the sample `x`, which may be several times as long."""
     repeats = len(x) // len(y)
-    return assign(x, np.tile(y, (repeats, 1))).g.reshape(repeats, -1).mean(axis=0)
+    return np.asarray(assign(x, np.tile(y, (repeats, 1))).g).reshape(repeats, -1).mean(axis=0)
 
 
 def mean_chi_square(chosen: np.ndarray, n: int) -> float:

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LinearSegmentedColormap
 
-from rectified.devices import Array
+from rectified.devices import Array, Scalar
 from rectified.errors import InputError
 from rectified.flows.velocity import Velocity, evaluate
 from rectified.geometry.interpolation import Cloud
@@ -33,7 +33,7 @@ def _placement(ax: Axes, project: Projection | None, *clouds: Array) -> Callable
     return lambda points, t: np.c_[np.full(len(points), t), np.ravel(points)]
 
 
-def _scatter(ax: Axes, points: np.ndarray, colour: Any, label: str | None, mass: Array = 1) -> Any:
+def _scatter(ax: Axes, points: np.ndarray, colour: Any, label: str | None, mass: Scalar = 1) -> Any:
     size = np.clip(6000 / len(points), 2.5, 28) * mass
     return ax.scatter(points[:, 0], points[:, 1], s=size, color=colour, linewidths=0, label=label)
 
@@ -41,8 +41,8 @@ def _scatter(ax: Axes, points: np.ndarray, colour: Any, label: str | None, mass:
 def plot_trajectories(
     trajectory: Array,
     *,
-    times: Array = None,
-    target: Array = None,
+    times: Array | None = None,
+    target: Array | None = None,
     paths: int = 160,
     project: Projection | None = None,
     ax: Axes | None = None,
@@ -68,7 +68,7 @@ def plot_coupling(
     x0: Array,
     x1: Array,
     *,
-    mass: Array = None,
+    mass: Array | None = None,
     project: Projection | None = None,
     ax: Axes | None = None,
 ) -> Axes:
