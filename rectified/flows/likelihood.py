@@ -9,7 +9,16 @@ import jax.numpy as jnp
 
 from rectified.devices import Array
 from rectified.errors import InputError
-from rectified.flows.solvers import RungeKutta, Solver, as_solver, require_solved, time_grid
+from rectified.flows.solvers import (
+    Solver,
+    SolverLike,
+    Steps,
+    as_solver,
+    checked_solve,
+    is_stepwise,
+    require_solved,
+    time_grid,
+)
 from rectified.flows.velocity import Velocity, evaluate, run
 from rectified.keys import Key
 
@@ -25,8 +34,8 @@ def standard_normal_log_density(x: Array) -> Array:
 
 
 def with_divergence(
-    field: Callable[[Array], Array], x: Array, probes: Array = None
-) -> tuple[jax.Array, jax.Array]:
+    field: Callable[[Array], Array], x: Array, probes: Array | None = None
+) -> tuple[Array, Array]:
     """`field(x)` and its divergence: exact, or Hutchinson's from `probes` `(k, n, ...)`."""
     value, pull_back = jax.vjp(field, x)
 
@@ -57,7 +66,7 @@ def _pull_back(
         return with_divergence(lambda x: evaluate(velocity, t, x, cond), state[0], signs)
 
     start = x, jnp.zeros(len(x), x.dtype)
-    return solver.solve(dynamics, start, jnp.asarray(times, x.dtype), False).final
+    return checked_solve(solver, dynamics, start, jnp.asarray(times, x.dtype), False).final
 
 
 def log_likelihood(
@@ -66,9 +75,9 @@ def log_likelihood(
     *,
     cond: Any = None,
     source_log_density: Callable[[Array], Array] = standard_normal_log_density,
-    steps: int | Array = 32,
-    solver: Solver | str = "rk4",
-    key: Key = None,
+    steps: Steps = 32,
+    solver: SolverLike = "rk4",
+    key: Key | None = None,
     probes: int = 1,
 ) -> Array:
     """`log p(x1) = log p0(x0) - integral of div v dt` in nats, one value per point.
@@ -83,7 +92,7 @@ def log_likelihood(
         jnp.zeros(len(x1)) if key is None else jax.random.key_data(jax.random.split(key, len(x1)))
     )
     settings = solver, 0 if key is None else probes
-    stepwise = isinstance(solver, RungeKutta)
+    stepwise = is_stepwise(solver)
     x0, change = run(
         _pull_back, velocity, x1, cond, times, *settings, extra=rows, stepwise=stepwise
     )

@@ -1,15 +1,16 @@
 """How well a velocity moves the density that it should, and how many steps that takes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rectified.devices import Array
+from rectified.devices import Array, Scalar
 from rectified.flows.likelihood import inner, with_divergence
-from rectified.flows.solvers import Adaptive, RungeKutta, as_solver, integrate
+from rectified.flows.solvers import Adaptive, RungeKutta, SolverLike, as_solver, integrate
 from rectified.flows.velocity import Velocity, evaluate, run
 
 _TOLERANCES = (1e-1, 1e-2, 1e-3, 1e-4)
@@ -27,13 +28,14 @@ def solver_errors(
     x0: Array,
     *,
     cond: Any = None,
-    solvers: Sequence[str] = ("euler", "midpoint", "heun", "rk4"),
+    solvers: Sequence[SolverLike] = ("euler", "midpoint", "heun", "rk4"),
     evaluations: Sequence[int] = (1, 2, 4, 8, 16, 32, 64),
     warp: Callable[[Array], Array] = np.asarray,
 ) -> dict[str, ErrorCurve]:
     """What each solver gets for its evaluations, against RK4 with the largest number as its steps.
 
-    `"adaptive"` is run at several tolerances instead. `warp` bends the even grids of times.
+    An adaptive solver is run at several tolerances instead. `warp` bends the even grids of times.
+    The keys are the solvers as strings.
     """
 
     def solve(solver: Any, steps: int) -> Any:
@@ -42,14 +44,15 @@ def solver_errors(
 
     truth, curves = np.asarray(solve("rk4", max(*evaluations, 64)).x1), {}
     for name in solvers:
-        if isinstance(solver := as_solver(name), RungeKutta):
-            stages = len(solver.weights)
-            solutions = (solve(solver, n // stages) for n in evaluations if n >= stages)
+        if isinstance(solver := as_solver(name), Adaptive):
+            solutions = (solve(replace(solver, rtol=tol, atol=tol), 1) for tol in _TOLERANCES)
         else:
-            solutions = (solve(Adaptive(tolerance, tolerance), 1) for tolerance in _TOLERANCES)
+            known = isinstance(solver, RungeKutta) and len(solver.weights)
+            stages = known or solve(solver, 1).evaluations
+            solutions = (solve(solver, n // stages) for n in evaluations if n >= stages)
         misses = ((s.evaluations, np.asarray(s.x1) - truth) for s in solutions)
         points = [(count, np.sqrt(inner(miss, miss).mean())) for count, miss in misses]
-        curves[name] = ErrorCurve(*map(np.array, zip(*points, strict=True)))
+        curves[str(name)] = ErrorCurve(*map(np.array, zip(*points, strict=True)))
     return curves
 
 
@@ -62,7 +65,7 @@ def _residual(velocity: Velocity, x: Array, cond: Any, t: Array, _: None, log_de
 def continuity_residual(
     velocity: Velocity,
     log_density: Callable[[Array, Array], Array],
-    t: Array,
+    t: Scalar,
     x: Array,
     *,
     cond: Any = None,

@@ -11,7 +11,7 @@ from rectified import keys
 from rectified.devices import Array
 from rectified.errors import InputError
 from rectified.flows.likelihood import inner
-from rectified.flows.solvers import SOLVERS, time_grid
+from rectified.flows.solvers import SOLVERS, Steps, time_grid
 from rectified.flows.velocity import Velocity, evaluate, run
 from rectified.geometry.straightness import kinetic_energy
 from rectified.keys import Key
@@ -25,7 +25,7 @@ _TILE_ELEMENTS = 1 << 20
 _NEAR_MISS = 0.25
 
 
-def _shuffled_pairs(x0: Array, x1: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _shuffled_pairs(x0: Array, x1: Array) -> tuple[Array, Array, np.ndarray]:
     """The flat points, and an order in which neighbours are unrelated."""
     x0, x1 = flat_points(x0), flat_points(x1)
     if x0.shape != x1.shape or len(x0) < 2:
@@ -50,7 +50,7 @@ def repairing_saving(x0: Array, x1: Array, *, block_size: int = 4096) -> float:
     return max(1 - after / before, 0.0) if before else 0.0
 
 
-def _couples(x0: Array, x1: Array) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def _couples(x0: Array, x1: Array) -> Iterator[tuple[Array, Array, Array]]:
     """`|a|^2`, `a . b` and `|b|^2` for the separations `a` and `b` of two paths at their ends.
 
     It covers all couples of a small sample, and an even share of those of a large one.
@@ -99,7 +99,7 @@ def _probe_jacobian(velocity: Velocity, x0: Array, cond: Any, signs: Array, time
 
 
 def jacobian_asymmetry(
-    key: Key, velocity: Velocity, x0: Array, *, cond: Any = None, steps: Array = 16
+    key: Key, velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 16
 ) -> float:
     """The share of the endpoint map's squared Jacobian that is antisymmetric, from 0 to 1.
 
@@ -112,7 +112,7 @@ def jacobian_asymmetry(
 
 
 def normalised_path_energy(
-    velocity: Velocity, x0: Array, x1: Array, *, cond: Any = None, steps: Array = 64
+    velocity: Velocity, x0: Array, x1: Array, *, cond: Any = None, steps: Steps = 64
 ) -> float:
     """NPE: `|kinetic energy - W2^2| / W2^2`, with W2 between the samples `x0` and `x1`.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from rectified.devices import Array, namespace
 from rectified.flows.likelihood import inner
-from rectified.flows.solvers import SOLVERS, require_solved, time_grid
+from rectified.flows.solvers import SOLVERS, Steps, require_solved, time_grid
 from rectified.flows.velocity import Velocity, evaluate, run
 
 _RK4 = SOLVERS["rk4"]
@@ -83,7 +83,7 @@ class Measures:
     velocity: Velocity
     x0: Array
     cond: Any = None
-    steps: int | Array = 64
+    steps: Steps = 64
 
     @cached_property
     def _times(self) -> Array:
@@ -130,7 +130,7 @@ class Measures:
         return Estimate(self._second[1], self._times)
 
 
-def straightness(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Array = 64) -> Array:
+def straightness(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 64) -> Array:
     """The integral of `E|v(t, x_t) - (x_1 - x_0)|^2` over [0, 1]: zero for straight, steady paths.
 
     Straight does not mean optimal.
@@ -138,7 +138,7 @@ def straightness(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Arra
     return Measures(velocity, x0, cond, steps).straightness.mean
 
 
-def kinetic_energy(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Array = 64) -> Array:
+def kinetic_energy(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 64) -> Array:
     """The integral of `E|v(t, x_t)|^2` over [0, 1].
 
     It is never below the squared W2 between the flow's own two ends, but a flow that falls short
@@ -147,16 +147,16 @@ def kinetic_energy(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Ar
     return Measures(velocity, x0, cond, steps).kinetic_energy.mean
 
 
-def transport_cost(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Array = 64) -> Array:
+def transport_cost(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 64) -> Array:
     """`E|x_1 - x_0|^2` between the two ends of each trajectory."""
     return Measures(velocity, x0, cond, steps).transport_cost.mean
 
 
-def curvature(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Array = 64) -> Array:
+def curvature(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 64) -> Array:
     """The integral of `E|dv/dt + (v . grad) v|^2`: the acceleration that makes Euler steps err."""
     return Measures(velocity, x0, cond, steps).curvature.mean
 
 
-def time_variation(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Array = 64) -> Array:
+def time_variation(velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 64) -> Array:
     """The integral of `E|dv/dt|^2` at fixed `x`. Unlike curvature, it survives on the OT flow."""
     return Measures(velocity, x0, cond, steps).time_variation.mean
