@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,8 @@ import pytest
 from oracles import best_permutation, squared_distances
 
 import rectified as rf
+from rectified.ot.costs import pose
+from rectified.ot.matchers import Matching, match
 from rectified.ot.sinkhorn import balanced_plan, draw_columns, unbalanced_plan
 
 EXACT = [rf.Exact(), rf.Exact("hungarian")]
@@ -174,3 +178,79 @@ def test_iteration_cap_is_reported(key, clouds):
     assert not paired(True, key, *clouds, matcher)[1].ok
     with pytest.raises(rf.SolverError, match="did not converge"):
         rf.fit(rf.MLP(2), rf.Minibatch(*clouds, matcher=matcher, block_size=48), batch_size=2)
+
+
+def by_rank(key, problem):
+    x, y = problem.points
+    return Matching(jnp.argsort(x[:, 0]), jnp.argsort(y[:, 0]))
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_own_matcher_is_optimal_on_a_line(key, clouds, jit):
+    x, y = clouds[..., :1]
+    pairs, info = paired(jit, key, x, y, by_rank)
+    best, costs, order = best_permutation(x, y), squared_distances(x, y), np.argsort(x[:, 0])
+    np.testing.assert_array_equal(pairs.x0, x[order])
+    np.testing.assert_array_equal(pairs.x1, y[best][order])
+    assert info.ok
+    assert info.relative_cost == pytest.approx(costs[range(48), best].mean() / costs.mean(), 1e-3)
+
+
+def test_own_matcher_on_a_stack_of_blocks(key, rng):
+    blocks = rng.normal(size=(3, 2, 16, 1))
+    keys, problems = list(np.ones((3, 2), np.uint32)), [pose(x, y) for x, y in blocks]
+    for (x, y), found in zip(blocks, match(by_rank, keys, problems), strict=True):
+        np.testing.assert_array_equal(found.targets, best_permutation(x, y)[found.sources])
+    with pytest.raises(rf.InputError, match=r"shape \(16,\), not \(3,\)"):
+        match(lambda key, problem: Matching(np.arange(3), np.arange(3)), keys, problems)
+
+
+ROWS = np.arange(48)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        (Matching(ROWS[1:], ROWS), r"sources from the matcher mine .* \(48,\), not \(47,\)"),
+        (Matching(ROWS, ROWS[:, None]), r"targets from the matcher mine .* \(48,\), not \(48, 1\)"),
+        (Matching(ROWS, ROWS * 1.0), "targets from the matcher mine must be integers"),
+        (Matching(ROWS, ROWS, rf.PairInfo(error=ROWS)), r"info.error .* shape \(\)"),
+        (ROWS, "mine must return a Matching"),
+    ],
+)
+def test_malformed_matching_is_refused(key, clouds, jit, result, cause):
+    def mine(key, problem):
+        return result
+
+    with pytest.raises(rf.InputError, match=cause):
+        paired(jit, key, *clouds, mine)
+
+
+@pytest.mark.parametrize(
+    ("result", "cond"),
+    [
+        (Matching(ROWS, ROWS + 1), None),
+        (Matching(ROWS, ROWS[::-1]), ROWS % 2),
+        (Matching(ROWS, ROWS, rf.PairInfo(ok=False)), None),
+    ],
+)
+def test_own_matchers_failure_is_an_error_or_a_flag(key, clouds, result, cond):
+    def mine(key, problem):
+        return result
+
+    with pytest.raises(rf.SolverError, match="matcher mine failed on 1 of 1 blocks"):
+        rf.pair(key, *clouds, matcher=mine, cond=cond)
+    assert not paired(True, key, *clouds, mine, cond=cond)[1].ok
+
+
+def test_unusable_matchers_are_named(key, clouds):
+    @dataclass
+    class Mutable:
+        def __call__(self, key, problem): ...
+
+    for matcher, cause in [(Mutable(), "hashable"), ("exact", "function"), (rf.Exact, "function")]:
+        with pytest.raises(rf.InputError, match=cause):
+            rf.pair(key, *clouds, matcher=matcher)
+    with pytest.raises(rf.InputError, match="needs points"):
+        rf.pair(key, *clouds, matcher=by_rank, cost=squared_distances(*clouds))

@@ -1,6 +1,6 @@
 """Matchers decide who goes with whom in one block, and `pair` applies their decision."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
@@ -10,26 +10,44 @@ import jax.numpy as jnp
 import numpy as np
 
 from rectified.conditions import as_conditions
-from rectified.devices import Array, as_array, is_traced, namespace, split_rows
+from rectified.devices import Array, Scalar, as_array, is_traced, namespace, split_rows
 from rectified.errors import InputError, SolverError
 from rectified.keys import Key
+from rectified.options import Pairing
 from rectified.ot import assignment
 from rectified.ot.costs import Problem, dense_costs, near_origin, pose, relative_cost, same_class
 from rectified.pairs import PairInfo, Pairs, take
+from rectified.shapes import require_shape
 
 
 class Matching(NamedTuple):
-    """Row `sources[k]` of the source goes with row `targets[k]` of the target."""
+    """Row `sources[k]` of the source goes with row `targets[k]` of the target.
+
+    Attributes:
+        sources: Integers in `[0, n)`, shape `(n,)`. A row may appear twice, or not at all.
+        targets: Likewise.
+        info: May be left out. Give `PairInfo(ok=converged)` to report a failure, and `error` or
+            `entropy` to have them logged. `relative_cost` is measured for you.
+    """
 
     sources: Array
     targets: Array
-    info: PairInfo
+    info: PairInfo = PairInfo()
 
 
 class Matcher(Protocol):
-    """A hashable function of one block, which JAX can trace."""
+    """Decides who goes with whom in one block: `(key, problem) -> Matching`.
 
-    def __call__(self, key: Key, problem: Problem) -> Matching: ...
+    It runs under `jit` and `vmap`, so it must be JAX code and hashable: a function or a frozen
+    dataclass. It must keep to `problem.labels`, if any: a pair across classes is a failure, as is
+    input that is not finite. This one is optimal on a line:
+
+        def by_rank(key, problem):
+            x, y = problem.points
+            return Matching(jnp.argsort(x[:, 0]), jnp.argsort(y[:, 0]))
+    """
+
+    def __call__(self, key: Key, problem: Problem, /) -> Matching: ...
 
 
 @dataclass(frozen=True)
@@ -53,7 +71,7 @@ class Exact:
         found = assignment.solve(problem)
         xp, independent = namespace(found.cost), found.cost + found.saving
         ratio = (found.cost + (independent == 0)) / (independent + (independent == 0))
-        error = found.gap / xp.maximum(found.saving, 1e-6 * abs(independent) + 1e-30)
+        error = found.gap / xp.maximum(found.saving, 1e-6 * xp.abs(independent) + 1e-30)
         info = PairInfo(found.ok, ratio, error, 0 * ratio)
         return Matching(xp.arange(problem.n), found.permutation, info)
 
@@ -84,7 +102,7 @@ class Sinkhorn:
         tau_target: The same for the target.
     """
 
-    epsilon: float = 0.05
+    epsilon: float = Pairing.epsilon
     tolerance: float = 1e-3
     max_iterations: int = 10_000
     tau_source: float = 1.0
@@ -126,47 +144,74 @@ class Independent:
 
     def __call__(self, key: Key, problem: Problem) -> Matching:
         targets = jax.random.permutation(key, problem.n)
-        if problem.x_labels is not None:
-            by_class = targets[jnp.lexsort(problem.y_labels[targets].T)]
-            targets = targets.at[jnp.lexsort(problem.x_labels.T)].set(by_class)
+        if labels := problem.labels:
+            by_class = targets[jnp.lexsort(labels[1][targets].T)]
+            targets = targets.at[jnp.lexsort(labels[0].T)].set(by_class)
         return _matching(problem, targets, error=0.0, entropy=1.0)
 
 
 def _matching(
     problem: Problem,
     targets: Array,
-    error: Array,
-    entropy: Array,
-    sources: Array = None,
-    converged: Array = True,
+    error: Scalar,
+    entropy: Scalar,
+    sources: Array | None = None,
+    converged: Scalar = True,
 ) -> Matching:
     sources = jnp.arange(problem.n) if sources is None else sources
     ratio = relative_cost(problem, sources, targets)
-    ok = converged & jnp.isfinite(ratio)
-    if problem.x_labels is not None:
-        ok &= (problem.x_labels[sources] == problem.y_labels[targets]).all()
+    ok = jnp.logical_and(converged, jnp.isfinite(ratio))
+    if labels := problem.labels:
+        ok &= (labels[0][sources] == labels[1][targets]).all()
     return Matching(sources, targets, PairInfo(ok, ratio, jnp.asarray(error), jnp.asarray(entropy)))
 
 
-@partial(jax.jit, static_argnums=0)
-def _match_one(matcher: Matcher, key: Key, problem: Problem) -> Matching:
-    return matcher(key, problem)
+def _checked(matcher: Matcher, key: Key, problem: Problem) -> Matching:
+    """Call a matcher while tracing. What a user's returns is checked, and its cost measured."""
+    if not callable(matcher) or isinstance(matcher, type):
+        raise InputError(f"a matcher is a function (key, problem) -> Matching, not {matcher!r}")
+    found, n = matcher(key, problem), problem.n
+    if type(matcher) in (Exact, Sinkhorn, Independent):
+        return found
+    name = f"the matcher {_name(matcher)}"
+    if not isinstance(found, Matching) or not isinstance(found.info, PairInfo):
+        raise InputError(f"{name} must return a Matching, whose info is a PairInfo")
+    for field, rows in [("sources", found.sources), ("targets", found.targets)]:
+        require_shape(rows, (n,), f"the {field} from {name}")
+        if not jnp.issubdtype(rows.dtype, jnp.integer):
+            raise InputError(f"the {field} from {name} must be integers, not {rows.dtype}")
+    for field, value in found.info._asdict().items():
+        require_shape(jnp.asarray(value), (), f"info.{field} from {name}")
+    (sources, targets), info = jnp.array(found[:2]), found.info
+    # JAX would clamp a row that is out of range, and say nothing.
+    inside = (jnp.minimum(sources, targets) >= 0) & (jnp.maximum(sources, targets) < n)
+    ok = jnp.logical_and(info.ok, inside.all())
+    return _matching(problem, targets, info.error, info.entropy, sources, ok)
+
+
+def _name(matcher: Matcher) -> str:
+    return getattr(matcher, "__name__", type(matcher).__name__)
+
+
+_match_one = jax.jit(_checked, static_argnums=0)
 
 
 @partial(jax.jit, static_argnums=0)
 def _match_stack(matcher: Matcher, keys: Key, problems: Problem) -> Matching:
-    return jax.vmap(matcher)(keys, problems)
+    return jax.vmap(partial(_checked, matcher))(keys, problems)
 
 
 def match(matcher: Matcher, keys: Sequence[Key], problems: Sequence[Problem]) -> list[Matching]:
     """Solve blocks of one shape outside `jit`, all at once on the devices if the matcher is XLA's.
 
     Raises:
-        InputError: If a block is not finite.
-        SolverError: If a plan did not converge.
+        InputError: If a block is not finite, or the matcher does not keep to `Matcher`.
+        SolverError: If a plan did not converge, or pairs rows that it may not.
     """
     if matcher == Exact():
         return [matcher(key, problem) for key, problem in zip(keys, problems, strict=True)]
+    if not isinstance(matcher, Hashable):
+        raise InputError(f"the matcher {_name(matcher)} must be hashable, as a frozen dataclass is")
     blocks = [(key, near_origin(problem)) for key, problem in zip(keys, problems, strict=True)]
     if len(blocks) == 1:
         matchings = [jax.device_get(_match_one(matcher, *blocks[0]))]
@@ -178,6 +223,11 @@ def match(matcher: Matcher, keys: Sequence[Key], problems: Sequence[Problem]) ->
     failed = [matching.info for matching in matchings if not matching.info.ok]
     if any(not np.isfinite(info.relative_cost) for info in failed):
         raise InputError("cannot pair points or costs that contain NaN or infinity")
+    if failed and not isinstance(matcher, Sinkhorn):
+        raise SolverError(
+            f"the matcher {_name(matcher)} failed on {len(failed)} of {len(blocks)} blocks: its "
+            "info.ok is False, or it chose rows that are out of range or of different classes"
+        )
     if failed:
         raise SolverError(
             f"{matcher} did not converge on {len(failed)} of {len(blocks)} blocks (error "
@@ -214,7 +264,7 @@ def pair(
             their class, and float conditions enter the cost; `Cost.match_on` changes that.
         source_cond: The conditions of `x0`. Without them `x0[i]` stands in for `cond[i]`, which
             keeps each class's noise unbiased as long as `x0` is in random order.
-        matcher: `Exact()`, `Sinkhorn()` or `Independent()`.
+        matcher: `Exact()`, `Sinkhorn()`, `Independent()`, or a `Matcher` of your own.
         cost: An ott `CostFn`, an `(n, n)` matrix or a `Cost`. The default is the squared distance.
     """
     x0, x1 = as_array(x0), as_array(x1)
@@ -225,7 +275,7 @@ def pair(
     source_cond = cond if source_cond is None else as_conditions(source_cond, len(x0))
     problem = pose(x0, x1, cost, source_cond, cond)
     if is_traced((key, problem)):
-        matching = matcher(key, jax.lax.stop_gradient(jax.tree.map(jnp.asarray, problem)))
+        matching = _checked(matcher, key, jax.lax.stop_gradient(jax.tree.map(jnp.asarray, problem)))
     else:
         (matching,) = match(matcher, [key], [problem])
     return gather(matching, x0, x1, cond), matching.info
