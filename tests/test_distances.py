@@ -3,7 +3,9 @@ import ot
 import pytest
 from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays
-from oracles import MONGE, SOURCE_COV, TARGET_COV, gaussians, squared_distances
+from oracles import MONGE, SOURCE_COV, TARGET_COV, gaussians, least_cost, squared_distances
+from scipy import sparse
+from scipy.optimize import linprog
 from scipy.spatial.distance import cdist
 
 import rectified as rf
@@ -14,14 +16,25 @@ CLOUD = st.sampled_from([1, 4, 5]).flatmap(
 )
 
 
+def linear_programme(a, b, costs):
+    """The least cost of a plan with marginals `a` and `b`, by HiGHS."""
+    n, m = costs.shape
+    sums = sparse.vstack(
+        [sparse.kron(sparse.eye(n), np.ones(m)), sparse.hstack([sparse.eye(m)] * n)]
+    )
+    marginals, tight = np.r_[a / a.sum(), b / b.sum()], {"dual_feasibility_tolerance": 1e-10}
+    return linprog(costs.ravel(), A_eq=sums, b_eq=marginals, options=tight).fun
+
+
 @pytest.mark.parametrize("p", [1, 1.5, 2, 4])
 @pytest.mark.parametrize("d", [1, 2, 30])
 @pytest.mark.parametrize("uneven", [False, True])
-def test_wasserstein_agrees_with_pot(rng, p, d, uneven):
-    x, y = rng.normal(size=(400, d)), rng.normal(size=(250 if uneven else 400, d))
+def test_wasserstein_agrees_with_scipy(rng, p, d, uneven):
+    x, y = (rng.normal(size=(n, d)) for n in ((80, 50) if uneven else (400, 400)))
     a, b = (rng.random(len(z)) if uneven else np.ones(len(z)) for z in (x, y))
     a[0] *= not uneven
-    expected = ot.emd2(a / a.sum(), b / b.sum(), cdist(x, y) ** p) ** (1 / p)
+    costs = cdist(x, y) ** p
+    expected = (linear_programme(a, b, costs) if uneven else least_cost(costs)) ** (1 / p)
     found = rf.wasserstein(x + 1e4, y + 1e4, p, x_weights=a, y_weights=b)
     assert found == pytest.approx(expected, rel=1e-8)
 
