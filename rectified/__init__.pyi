@@ -1,5 +1,4 @@
 from . import viz as viz
-from .cli.arguments import preset as preset
 from .couplings.coupling import Coupling as Coupling, Given as Given
 from .couplings.generated import (
     generate_pairs as generate_pairs,
@@ -24,12 +23,16 @@ from .data.toys import (
     Moons as Moons,
     SCurve as SCurve,
 )
+from .drivers.flags import preset as preset
+from .drivers.plan import Parts as Parts
+from .drivers.reflow import distill as distill, reflow as reflow
 from .errors import (
     InputError as InputError,
     RectifiedError as RectifiedError,
     RunError as RunError,
     SolverError as SolverError,
 )
+from .evidence.samples import two_sample as two_sample
 from .flows.flow import Flow as Flow
 from .flows.frame import Frame as Frame
 from .flows.guidance import guide as guide
@@ -41,7 +44,14 @@ from .flows.paths import (
     linear as linear,
     trigonometric as trigonometric,
 )
-from .flows.solvers import Adaptive as Adaptive, Solution as Solution, integrate as integrate
+from .flows.solvers import (
+    Adaptive as Adaptive,
+    RungeKutta as RungeKutta,
+    Solution as Solution,
+    Solved as Solved,
+    Solver as Solver,
+    integrate as integrate,
+)
 from .flows.times import (
     Grid as Grid,
     LogitNormal as LogitNormal,
@@ -86,8 +96,13 @@ from .nets.mlp import MLP as MLP
 from .nets.potential import GradientField as GradientField
 from .nets.transformer import Transformer as Transformer
 from .nets.unet import UNet as UNet
+from .objectives.distillation import Distillation as Distillation
+from .objectives.flow_matching import FlowMatching as FlowMatching
+from .objectives.losses import pseudo_huber_loss as pseudo_huber_loss, squared_loss as squared_loss
+from .objectives.objective import Objective as Objective
+from .options import Schedule as Schedule
 from .ot.assignment import Assignment as Assignment, assign as assign
-from .ot.costs import Cost as Cost
+from .ot.costs import Cost as Cost, Problem as Problem
 from .ot.distances import (
     c_transform as c_transform,
     frechet_distance as frechet_distance,
@@ -108,14 +123,15 @@ from .ot.gaussian import (
 from .ot.matchers import (
     Exact as Exact,
     Independent as Independent,
+    Matcher as Matcher,
+    Matching as Matching,
     Sinkhorn as Sinkhorn,
     pair as pair,
 )
 from .pairs import Draw as Draw, PairInfo as PairInfo, Pairs as Pairs
-from .reports.illustrated import distill as distill, reflow as reflow
-from .reports.page import report as report
-from .reports.tensorboard import TensorBoard as TensorBoard
-from .training.fit import fit as fit
-from .training.losses import pseudo_huber_loss as pseudo_huber_loss, squared_loss as squared_loss
+from .runs.directory import load as load, save as save
+from .runs.report import report as report
+from .runs.tensorboard import TensorBoard as TensorBoard
+from .training.fit import Hook as Hook, fit as fit
 from .training.recipe import Recipe as Recipe
-from .training.run import load as load, save as save
+from .training.step import State as State, init as init, step as step

@@ -5,8 +5,10 @@ presets all derive from these classes. Nothing here imports JAX, so that `--help
 """
 
 import math
-from collections.abc import Mapping
+import pathlib
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Literal
 
 from rectified.errors import InputError
@@ -36,6 +38,21 @@ def chosen(topic: Any, flags: Mapping[str, Any]) -> dict[str, Any]:
     return {entry.name: flags[flag] for flag, entry in flags_of(topic).items() if flag in flags}
 
 
+def require_known(given: Iterable[str], *topics: Any) -> None:
+    """Refuse a keyword that is no field of these classes, and suggest the one that was meant."""
+    require_among(given, [entry.name for topic in topics for entry in fields(topic)])
+
+
+def require_among(given: Iterable[str], known: Collection[str], where: str = "there is") -> None:
+    """The same for any names."""
+    for name in given:
+        if name not in known:
+            hint = "".join(
+                f": did you mean {near!r}?" for near in get_close_matches(name, known, 1)
+            )
+            raise InputError(f"{where} no option {name!r}{hint}")
+
+
 def require_positive(options: Any, *names: str) -> None:
     """Refuse any of these options that is given, and not above zero."""
     for name in names:
@@ -45,13 +62,42 @@ def require_positive(options: Any, *names: str) -> None:
 
 
 @dataclass(frozen=True)
+class Files:
+    """What a command reads and writes."""
+
+    out: pathlib.Path | None = option(None, "The run directory. Repeating a command resumes it.")
+    source: str = option(
+        "normal",
+        "A file, or normal, moons, s-curve, eight-gaussians, wide-moons, wide-eight-gaussians.",
+    )
+    target: str | None = option(
+        None, "A .npy, .npz, .csv, .tsv or .parquet file, a folder of images, or a built-in name."
+    )
+    labels: str | None = option(
+        None, "A column, or a file with a label or conditions for each target. A folder's is label."
+    )
+    source_labels: str | None = option(
+        None, "The same for the source. If it has the column of --labels, that is used."
+    )
+    validation: pathlib.Path | None = option(
+        None, "The target's held-out points, in a file like its own. Otherwise a tenth is held out."
+    )
+    source_validation: pathlib.Path | None = option(None, "The same for the source.")
+    columns: tuple[str, ...] = option((), "The columns to train on; all but the labels by default.")
+    ignore: tuple[str, ...] = option((), "Columns to leave out.")
+    tensorboard: bool = option(False, "Log to the run's tensorboard folder too.")
+
+
+@dataclass(frozen=True)
 class Schedule:
     """The run as a whole."""
 
     rounds: int = option(2, "Reflow rounds after the first fit, which is round 0.", resumable=True)
     seed: int = option(0, "Decides everything that is random, except which points are held out.")
     max_steps: int = option(4000, "The most steps of the first fit; held-out points may end it.")
-    reflow_share: float = option(1.0, "The length of a reflow round, as a share of the first fit's.")
+    reflow_share: float = option(
+        1.0, "The length of a reflow round, as a share of the first fit's."
+    )
     standardize: bool | None = option(
         None,
         "Seek the map that is optimal for standardised columns, not for the data's own units. "
@@ -147,7 +193,7 @@ class Later:
         "Where they train; start-heavy puts a quarter of the pairs at t = 0.",
         flag="reflow_times",
     )
-    loss: Loss | None = option(None, "Their loss.", flag="reflow_loss")
+    loss: Loss = option("squared", "Their loss.", flag="reflow_loss")
 
 
 @dataclass(frozen=True)
@@ -170,3 +216,28 @@ class Renewing:
     renew_all: bool = option(
         False, "Generate the whole pool anew in every round k, and not a share 1 / k^2 of it."
     )
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """Starting from another run."""
+
+    teacher: pathlib.Path | None = option(
+        None, "A run whose last flow replaces the first fit, and whose network is trained further."
+    )
+    distill: int | None = option(
+        None, "Train the teacher's student for exactly this many Euler steps. It needs --rounds 1."
+    )
+
+
+TOPICS: dict[str, Any] = {
+    "data": Files,
+    "schedule": Schedule,
+    "pairing": Pairing,
+    "network": Network,
+    "fitting": Fitting,
+    "reflow": Later,
+    "renewal": Renewing,
+    "teaching": Teaching,
+}
+FLAGS = {flag: entry for topic in TOPICS.values() for flag, entry in flags_of(topic).items()}

@@ -4,7 +4,7 @@ import io
 import re
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,16 @@ from typing import Annotated, Any
 import tyro
 from tyro.conf import subcommand
 
-from rectified.cli.config import Evaluate, Launch, Report, Sample, Train
-from rectified.cli.presets import starting_point
+from rectified.cli.config import Evaluate, Launch, Report, Sample, train_command
+from rectified.drivers.presets import starting_point
 from rectified.errors import InputError, RectifiedError
+from rectified.options import FLAGS
 
 _SHARED = ("train", "sample", "evaluate")  # the commands that hosts can share
 
 
-def _parse(arguments: list[str], start: Train) -> Any:
-    commands: Any = Annotated[Train, subcommand("train", default=start)]
+def _parse(arguments: list[str], start: Mapping[str, Any]) -> Any:
+    commands: Any = Annotated[train_command(start), subcommand("train")]
     parse = partial(
         tyro.cli,
         commands | Sample | Evaluate | Report | Launch,
@@ -43,7 +44,7 @@ def _parse(arguments: list[str], start: Train) -> Any:
 def _launch(arguments: list[str]) -> None:
     follows = (k for k, word in enumerate(arguments) if word in _SHARED or word.endswith(".py"))
     split = next(follows, len(arguments))
-    options, rest = _parse(arguments[:split], Train()), arguments[split:]
+    options, rest = _parse(arguments[:split], {}), arguments[split:]
     if not rest:
         raise InputError(f"launch needs a Python script, or one of {', '.join(_SHARED)}")
     from rectified import hosts
@@ -59,17 +60,22 @@ def _launch(arguments: list[str]) -> None:
 def _run(arguments: list[str]) -> None:
     if arguments[:1] == ["launch"]:
         return _launch(arguments)
-    start, from_file = Train(), False
+    start, from_file = dict[str, Any](), False
     if arguments[:1] == ["train"] and arguments[1:] and not arguments[1].startswith("-"):
         from_file = arguments[1].lower().endswith(".toml")
         start = starting_point(arguments.pop(1))
     command = _parse(arguments, start)
     # Each command imports its own needs, so that --help does not wait for JAX.
-    if isinstance(command, Train):
+    if arguments[0] == "train":
         from rectified.cli.train import train
 
-        unchosen = vars(Train() if from_file else start)
-        return train(command, {k for k, v in vars(command).items() if v != unchosen[k]})
+        values = {k: v for group in vars(command).values() for k, v in vars(group).items()}
+        typed = re.findall(r"^--(?:no[-_])?([\w-]+)", "\n".join(arguments), re.MULTILINE)
+        flags = start | {
+            flag: values[flag] for word in typed if (flag := word.replace("-", "_")) in values
+        }
+        unchosen = {k: entry.default for k, entry in FLAGS.items()} | ({} if from_file else start)
+        return train(flags, {flag for flag, value in flags.items() if value != unchosen[flag]})
     if isinstance(command, Sample):
         from rectified.cli.sample import sample
 

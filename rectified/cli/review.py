@@ -10,23 +10,24 @@ from rich.table import Column, Table
 
 import rectified as rf
 from rectified import hosts
-from rectified.training.evaluation import TITLES, evaluate_flow
-from rectified.training.run import Run
+from rectified.evidence.verdict import paths_table, samples_table, verdict
+from rectified.runs.directory import Directory, measured_again
 
 
 def print_rounds(rounds: Sequence[dict[str, Any]]) -> None:
-    titles = ("\n".join(title.rsplit(" ", 1)) for title in TITLES.values())
-    columns = (Column(title, justify="right", no_wrap=True) for title in titles)
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
-    for measured in rounds:
-        table.add_row(*(f"{measured[name]:.4g}" for name in TITLES))
-    Console(quiet=not hosts.is_leader()).print(table)
+    console = Console(quiet=not hosts.is_leader(), markup=False, emoji=False, highlight=False)
+    for (header, rows), lines in [(paths_table(rounds), 1), (samples_table(rounds), 0)]:
+        titles = ("\n".join(title.rsplit(" ", lines)) for title in header)
+        columns = (Column(title, justify="right", no_wrap=True) for title in titles)
+        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+        for row in rows:
+            table.add_row(*row)
+        console.print(table)
+    console.print(verdict(rounds))
 
 
 def evaluate(path: Path) -> None:
-    run = Run(path)
-    flows = {number: run.flow(number) for number in run.rounds or [0]}
-    print_rounds([{"round": k} | evaluate_flow(flow, run.held_out) for k, flow in flows.items()])
+    print_rounds(measured_again(Directory(path)))
 
 
 def report(runs: tuple[Path, ...], out: Path | None) -> None:

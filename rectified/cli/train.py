@@ -1,6 +1,5 @@
 """`rectified train`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,17 @@ from rich.progress import Progress, TaskID, TextColumn, TimeElapsedColumn
 
 import rectified as rf
 from rectified import hosts
-from rectified.cli.arguments import reflow_arguments, refuse_idle_options
-from rectified.cli.config import Train
 from rectified.cli.review import print_rounds
 from rectified.conditions import is_continuous
 from rectified.data.contents import Contents
 from rectified.data.distributions import point_shape
 from rectified.data.files import open_file, select
+from rectified.drivers.flags import reflow_keywords, refuse_idle_flags
 from rectified.errors import InputError
+from rectified.options import Files, chosen
 
 
-def _open(name: str, config: Train) -> Contents | None:
+def _open(name: str, config: Files) -> Contents | None:
     """The contents of a file; `None` for a built-in distribution."""
     if name == "normal" or name in rf.TOYS:
         return None
@@ -30,16 +29,19 @@ def _open(name: str, config: Train) -> Contents | None:
     )
 
 
-def _with_comparable_labels(source: Any, target: Any) -> tuple[Any, Any]:
-    """Classes 1 and 2 are read as numbers, but as text in a file that also has a class X."""
-    conds = source.cond, target.cond
-    if any(cond is None for cond in conds) or all(cond.dtype.kind != "U" for cond in conds):
-        return source, target
-    source, target = (replace(end, cond=end.cond.astype(str)) for end in (source, target))
-    return source, target
+def _validation(path: Path | None, labels: str | None, config: Files) -> Any:
+    """Held-out points, whose labels are in their own file under the same name."""
+    if path is None:
+        return None
+    contents = open_file(path, [labels, *config.columns, *config.ignore])
+    if labels and labels not in contents.arrays:
+        raise InputError(
+            f"{path} needs its labels in a column {labels!r}, as the training data does"
+        )
+    return select(contents, labels, config.columns, config.ignore)
 
 
-def _ends(config: Train, target_name: str) -> tuple[Any, Any]:
+def _ends(config: Files, target_name: str) -> tuple[Any, Any, Any]:
     starts, ends = _open(config.source, config), _open(target_name, config)
     source_labels = config.source_labels
     if starts and config.labels in starts.arrays:
@@ -54,18 +56,19 @@ def _ends(config: Train, target_name: str) -> tuple[Any, Any]:
         source = select(starts, source_labels, config.columns, config.ignore)
     if ends:
         target = select(ends, config.labels, config.columns, config.ignore)
-    if starts and ends:
-        return _with_comparable_labels(source, target)
-    if target is not None:
-        return source, target
-    if source is None:
+    if source is None and target is None:
         raise InputError("the source and the target are both the standard normal")
-    return source, rf.Normal(point_shape(source))
+    validation = (
+        _validation(config.source_validation, source_labels, config),
+        _validation(config.validation, config.labels, config),
+    )
+    return source, rf.Normal(point_shape(source)) if target is None else target, validation
 
 
-def train(config: Train, given: set[str]) -> None:
-    """`given` are the settings that the user chose."""
-    refuse_idle_options(config, given)
+def train(flags: dict[str, Any], given: set[str]) -> None:
+    """`flags` are those that are set, and `given` names those that the user chose."""
+    refuse_idle_flags(flags, given)
+    config = Files(**chosen(Files, flags))
     if config.target is None or config.out is None:
         raise InputError("train needs --target and --out")
     board = rf.TensorBoard(config.out / "tensorboard") if config.tensorboard else None
@@ -82,10 +85,13 @@ def train(config: Train, given: set[str]) -> None:
                 tasks[number] = bars.add_task(f"round {number}", total=record["steps"], note="")
             bars.update(tasks[number], completed=record["step"], note=f"loss {record['loss']:.3g}")
 
-    settings: Any = reflow_arguments(config) | {"seed": config.seed, "callback": show}
-    source, target = _ends(config, config.target)
-    if config.teacher and source is None and not isinstance(settings["teacher"].source, rf.Normal):
-        raise InputError(f"{config.teacher} does not start from the standard normal: give --source")
+    settings = reflow_keywords(flags) | {"callback": show}
+    source, target, settings["validation"] = _ends(config, config.target)
+    teacher = settings.get("teacher")
+    if teacher and source is None and not isinstance(teacher.source, rf.Normal):
+        raise InputError(
+            f"{flags['teacher']} does not start from standard normal noise: give --source"
+        )
     if "cond_weight" in given and not is_continuous(target.cond):
         raise InputError("--cond-weight has no effect with class labels")
     try:

@@ -19,12 +19,15 @@ class Coupling(Protocol):
     block_size: int
 
     def blocks(self, seed: int, numbers: range) -> tuple[Pairs, PairInfo]:
-        """These blocks, one after the other, with a row of diagnostics for each."""
+        """These blocks of `block_size` pairs, one after the other, and their diagnostics.
+
+        Points are in the user's units. The `Pairs` alone will do, without the diagnostics.
+        """
         ...
 
 
 def describe_pairs(pairs: Pairs, error: float = 0.0) -> PairInfo:
-    """The diagnostics of a block in which each source point had only one possible partner."""
+    """The diagnostics of pairs in which each source point had only one possible partner."""
     rows = np.arange(len(pairs.x0))
     return PairInfo(True, relative_cost(pose(pairs.x0, pairs.x1), rows, rows), error, 0.0)
 

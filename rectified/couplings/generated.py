@@ -1,5 +1,6 @@
 """Pairs made by a trained flow, and their repair by optimal transport."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from rectified.data.distributions import Distribution, Empirical, draw_condition
 from rectified.devices import rows_at_once
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
+from rectified.flows.framing import NARROW
+from rectified.flows.moments import bulk_rows
 from rectified.flows.solvers import Solver
 from rectified.keys import Key
+from rectified.ot.costs import Cost, as_cost
 from rectified.ot.matchers import Exact, Matcher
 from rectified.pairs import Draw, PairInfo, Pairs, concatenate, take
 
@@ -52,13 +56,13 @@ def generate_pairs(
     """
     source_key, cond_key, target_key, order_key = keys.split(key, 4)
     (forth, back), parts = pair_counts(source, target, n, backward), []
+    solving = flow.accurately(steps) | ({"solver": solver} if flow.has_velocity else {})
 
     def ends(x: Any, cond: Any, inverse: bool) -> tuple[np.ndarray, np.ndarray]:
         x = np.asarray(x, np.promote_types(x.dtype, np.float32))
         # At least a full chunk, so that a round with fewer pairs compiles nothing new.
         padded, cond = take((x, cond), np.arange(max(len(x), rows_at_once(x))) % len(x))
-        solved = flow.solve(padded, cond=cond, steps=steps, solver=solver, inverse=inverse)
-        return x, solved.x1[: len(x)]
+        return x, np.asarray(flow.solve(padded, cond=cond, inverse=inverse, **solving).x1[: len(x)])
 
     if forth:
         cond = draw_conditions(target, cond_key, forth)
@@ -76,14 +80,34 @@ def repair_pairs(
     """Pair the same points anew in blocks of at most `block_size`, within each class.
 
     Reflow alone straightens paths but stops short of the Monge map. Exact re-pairing leaves an
-    optimal map's pairs as they are, and lowers the cost of any others.
+    optimal map's pairs as they are, and lowers the cost of any others. Columns that are too narrow
+    for the cost to see hold on to their partners, which a block would otherwise shuffle.
     """
-    n = len(pairs.x0)
+    n, cost = len(pairs.x0), as_cost(cost)
     blocks = np.array_split(np.arange(n), -(-n // block_size))
 
     def repair(block: tuple[Key, np.ndarray]) -> tuple[Pairs, PairInfo]:
         x0, x1, cond = take(pairs, block[1])
-        return pair_blocks(matcher, cost, [(block[0], Draw(x0, cond), Draw(x1, cond))])
+        draws = [(block[0], Draw(x0, cond), Draw(x1, cond))]
+        return pair_blocks(matcher, _anchored(cost, x0, x1), draws)
 
     work = list(zip(keys.split(key, len(blocks)), blocks, strict=True))
     return concatenate(list(hosts.spread(repair, work)))
+
+
+def _anchored(cost: Cost, x0: Any, x1: Any) -> Cost:
+    """`cost`, plus a price for giving a point a partner that is unlike its own in narrow columns.
+
+    The price is zero for the present pairs, so whatever is gained is gained in `cost`.
+    """
+    if not cost.is_squared_distance or cost.coordinates or x0.ndim != 2:
+        return cost
+    a, b = (x - np.median(x, axis=0) for x in (x0.astype(float), x1.astype(float)))
+    a_spread, b_spread = (x[bulk_rows(x)].std(axis=0) for x in (a, b))
+    weights, b_spread = a_spread * b_spread, np.where(b_spread > 0, b_spread, np.inf)
+    lacking = (NARROW**2 * weights.max() - weights).clip(min=0)
+    if not lacking.any():
+        return cost
+    roots = np.sqrt(weights + lacking) / b_spread
+    sources = (a + lacking / b_spread**2 * b) / np.where(roots > 0, roots, np.inf)
+    return replace(cost, coordinates=(lambda _: sources, lambda _: b * roots))

@@ -10,6 +10,7 @@ from rectified import keys
 from rectified.data.distributions import Empirical, as_source_and_target, sample_given
 from rectified.errors import InputError
 from rectified.keys import Key
+from rectified.options import Pairing
 from rectified.ot.assignment import require_solvable
 from rectified.ot.costs import as_cost, pose
 from rectified.ot.matchers import Exact, Independent, Matcher, gather, match
@@ -55,7 +56,7 @@ class Minibatch:
         cond: Any = None,
         source_cond: Any = None,
         matcher: Matcher = Exact(),
-        block_size: int = 1024,
+        block_size: int = Pairing.block_size,
         cost: Any = None,
     ) -> None:
         require_solvable(block_size)

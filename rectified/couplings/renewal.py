@@ -2,52 +2,40 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from rectified import keys
 from rectified.couplings.generated import generate_pairs, pair_counts, repair_pairs
-from rectified.couplings.pool import Pool
 from rectified.data.distributions import Distribution, Empirical, point_shape
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
 from rectified.keys import Key
+from rectified.options import Renewing, require_positive
 from rectified.ot.assignment import require_solvable
-from rectified.ot.matchers import Exact, Matcher
-from rectified.pairs import concatenate, take
+from rectified.ot.matchers import Exact
+from rectified.pairs import Pairs, concatenate, take
 
 SHARD_ELEMENTS = 1 << 21
 
 
 @dataclass(frozen=True)
-class Renewal:
-    """How each reflow round gets its pool of pairs.
+class Renewal(Renewing):
+    """How each reflow round gets its pool of pairs. `repair` may be any matcher, or `None`.
 
     A flow trained only on its predecessor's pairs inherits that flow's errors and adds its own.
     So round `k` renews only a share `1 / k^2` of the pool, whose sum is finite: the drift stays
-    bounded over any number of rounds. The whole pool is then re-paired in new blocks.
-
-    Attributes:
-        pairs: The size of the pool, where the data has that many points.
-        repair: The matcher that re-pairs the pool. `None` is plain reflow, which straightens the
-            paths without seeking the Monge map, on the last flow's pairs alone.
-        block_size: The points re-paired together.
-        backward: The share of pairs that are integrated backward from real targets.
-        solver_steps: The RK4 steps that generate a pair.
-        guidance: Guides the first round's teacher, so that later flows have it built in. A guided
-            flow does not carry real targets back to the source, so it needs `backward=0`.
+    bounded over any number of rounds. The whole pool is then re-paired in new blocks. Without
+    re-pairing, old pairs would only hold the flow back, and all are renewed.
     """
 
-    pairs: int = 65_536
-    repair: Matcher | None = Exact()
-    block_size: int = 2048
-    backward: float = 0.5
-    solver_steps: int = 12
-    guidance: float = 1.0
-
     def __post_init__(self) -> None:
-        if min(self.pairs, self.solver_steps) < 1 or not 0 <= self.backward <= 1:
-            raise InputError("reflow's sizes must be at least 1, and backward between 0 and 1")
+        if isinstance(self.repair, bool):
+            object.__setattr__(self, "repair", Exact() if self.repair else None)
+        require_positive(self, "pairs", "solver_steps")
+        if not 0 <= self.backward <= 1:
+            raise InputError(f"backward is a share between 0 and 1, not {self.backward}")
         if self.guidance != 1 and self.backward:
             raise InputError("guided pairs cannot start from real targets: set backward to 0")
         require_solvable(self.block_size)
@@ -61,37 +49,64 @@ class Renewal:
         rows = max(SHARD_ELEMENTS // math.prod(point_shape(target)), self.block_size)
         return -(-self.size(source, target) // rows)
 
-    def renew(
-        self, key: Key, flow: Flow, pool: Pool, shard: int, old: Pool | None, round: int, cost: Any
-    ) -> None:
-        """Write one shard of the pool for `round`, from `flow` and the `old` pool's same shard."""
-        generate_key, mix_key, repair_key = keys.split(keys.split(key, pool.shards)[shard], 3)
-        forth, back = pair_counts(pool.source, pool.target, self.pairs, self.backward)
-        # Dealt out in turn, so that the shards are equal to within one pair.
-        n = len(range(shard, forth + back, pool.shards))
-        share = len(range(shard, back, pool.shards)) / n
-        conditional = flow.conditions is not None
-        source = pool.source if conditional else _part(key, pool.source, shard, pool.shards)
-        target = _part(key, pool.target, shard, pool.shards) if share else pool.target
-        flow = flow.guided(self.guidance if round == 1 else 1)
-        generate = partial(generate_pairs, generate_key, flow, source, target, backward=share)
-        if old is None:
-            pairs = generate(n, steps=self.solver_steps)
+
+@dataclass(frozen=True)
+class Generated:
+    """The pairs of one reflow round: those that `flow` joins, mixed with `old` ones, re-paired.
+
+    A shard is computed when it is asked for, and depends on `key` and its number alone.
+    """
+
+    key: Key
+    flow: Flow
+    source: Distribution
+    target: Distribution
+    renewal: Renewal
+    cost: Any
+    round: int
+    old: Any = None
+
+    def __len__(self) -> int:
+        return self.renewal.shards(self.source, self.target)
+
+    def shard(self, number: int) -> tuple[Pairs, float]:
+        """One of the pool's parts, and the error of its re-pairing."""
+        renewal, (mix_key, repair_key) = self.renewal, self._keys(number)[1:]
+        if self.round == 1 or renewal.renew_all or renewal.repair is None:
+            pairs = self._fresh(number, share=1)
         else:
-            fresh, pairs = generate(-(-n // round**2), steps=self.solver_steps), old.read(shard)[0]
+            fresh, pairs = self._fresh(number, share=self.round**-2), self.old.shard(number)[0]
             generator, n = keys.generator(mix_key), len(pairs.x0)
             kept = take(pairs, generator.permutation(n)[len(fresh.x0) :])
             pairs = take(concatenate([kept, fresh]), generator.permutation(n))
-        if self.repair is None:
-            return pool.write(shard, pairs, 0.0)
+        if renewal.repair is None:
+            return pairs, 0.0
         pairs, info = repair_pairs(
-            repair_key, pairs, matcher=self.repair, block_size=self.block_size, cost=cost
+            repair_key, pairs, matcher=renewal.repair, block_size=renewal.block_size, cost=self.cost
         )
-        return pool.write(shard, pairs, float(info.error.max()))
+        return pairs, float(np.max(info.error))
 
+    def _keys(self, number: int) -> np.ndarray:
+        return keys.split(keys.split(self.key, len(self))[number], 3)
 
-def _part(key: Key, data: Distribution, number: int, count: int) -> Distribution:
-    """One of `count` disjoint parts of a data set, so that no point starts two pairs."""
-    if not isinstance(data, Empirical) or len(data) < count:
-        return data
-    return replace(data, rows=keys.generator(key).permutation(data.rows)[number::count])
+    def _fresh(self, number: int, share: float) -> Pairs:
+        renewal, count = self.renewal, len(self)
+        forth, back = pair_counts(self.source, self.target, renewal.pairs, renewal.backward)
+        # Dealt out in turn, so that the shards are equal to within one pair.
+        n = len(range(number, forth + back, count))
+        backward = len(range(number, back, count)) / n
+        source = self._part(0, number) if self.flow.conditions is None else self.source
+        target = self._part(1, number) if backward else self.target
+        flow = self.flow.guided(renewal.guidance if self.round == 1 else 1)
+        options: Any = {"backward": backward, "steps": renewal.solver_steps}
+        key = self._keys(number)[0]
+        return generate_pairs(key, flow, source, target, math.ceil(n * share), **options)
+
+    def _part(self, end: int, number: int) -> Distribution:
+        """A shard's own part of a data set, so that no point starts two pairs."""
+        data = (self.source, self.target)[end]
+        if not isinstance(data, Empirical) or len(data) < len(self):
+            return data
+        return replace(
+            data, rows=keys.generator(self.key).permutation(data.rows)[number :: len(self)]
+        )

@@ -28,7 +28,7 @@ _FIT, _CHECK = range(2)
 
 @dataclass(frozen=True)
 class Semidiscrete:
-    """Pairing by one potential per data point. Give it to `reflow` as the `matcher`.
+    """Pairing by one potential per data point. Give it to `reflow` as the `coupling`.
 
     Attributes:
         tolerance: The chi-square between how often points are chosen and how often they should be.
@@ -38,6 +38,9 @@ class Semidiscrete:
 
     tolerance: float = 0.05
     max_solves: int = 256
+
+    def __call__(self, source: Any, target: Any, cost: Any = None) -> "SemidiscreteCoupling":
+        return SemidiscreteCoupling(source, target, cost=cost, settings=self)
 
 
 class Potentials(NamedTuple):
@@ -83,20 +86,21 @@ class SemidiscreteCoupling:
             )
         self._data = self.target[self.target.rows]
         self._conditions = continuous_columns(self._cost.matched(self._data.cond))
-        probe = self._features(self.source.sample(keys.derive(0), self.block_size).x)
+        probe = self._features(self.source.sample(keys.derive(0), self.block_size).x, 0)
         self._cond_weight = (
-            self._cost.cond_weight * joint_radius(probe, self._features(self._data.x)) ** 2
+            self._cost.cond_weight * joint_radius(probe, self._features(self._data.x, 1)) ** 2
         )
-        points = self._coordinates(self._data)
+        points = self._coordinates(self._data, 1)
         self._classes = {
             label: (rows, Cells(points[rows])) for label, rows in self._groups(self._data).items()
         }
 
-    def _features(self, x: np.ndarray) -> np.ndarray:
-        return flat_points(x if self._cost.features is None else self._cost.features(x))
+    def _features(self, x: Any, end: int) -> Any:
+        return flat_points(self._cost.compared(x, end))
 
-    def _coordinates(self, draw: Draw) -> np.ndarray:
-        points, values = self._features(draw.x), continuous_columns(self._cost.matched(draw.cond))
+    def _coordinates(self, draw: Draw, end: int = 0) -> np.ndarray:
+        points = self._features(draw.x, end)
+        values = continuous_columns(self._cost.matched(draw.cond))
         if values is None:
             return points
         return np.hstack(

@@ -24,6 +24,7 @@ from rectified.keys import Key
 from rectified.pairs import Draw, take
 
 _REPRESENTATIVE_DRAWS = 16_384
+_FLAT_IMAGE = 64
 
 
 @runtime_checkable
@@ -144,6 +145,19 @@ def as_empirical(
         return distribution
     x, cond = jax.device_get(distribution.sample(key, n))
     return Empirical(x, cond, np.arange(len(x)))
+
+
+def is_table(distribution: Distribution) -> bool:
+    """Whether a point is a row of columns with units of their own, and no image, flat or not."""
+    x = distribution.sample(keys.derive(0), 2).x
+    return x.ndim == 2 and not (x.dtype == np.uint8 and x.shape[1] >= _FLAT_IMAGE)
+
+
+def representative(distribution: Distribution, most: int, elements: int = 1 << 23) -> Draw:
+    """Each point of a small data set once, or as many draws as `most` and `elements` allow."""
+    n = int(np.clip(elements // np.prod(point_shape(distribution)), 256, most))
+    n = min(n, len(distribution)) if isinstance(distribution, Empirical) else n
+    return jax.device_get(distribution.sample(keys.derive(0), n))
 
 
 def draw_conditions(distribution: Distribution, key: Key, n: int) -> Any:

@@ -7,25 +7,23 @@ import numpy as np
 from rectified.data.distributions import Distribution, Empirical
 
 
-def _text_labels(distribution: Distribution) -> np.ndarray | None:
-    cond = distribution.cond if isinstance(distribution, Empirical) else None
-    return cond.astype(str) if isinstance(cond, np.ndarray) and cond.dtype.kind in "US" else None
+def _has_text(data: Distribution) -> bool:
+    cond = getattr(data, "cond", None)
+    return isinstance(cond, np.ndarray) and cond.dtype.kind in "US"
 
 
-def number_classes(
-    source: Distribution, target: Distribution
-) -> tuple[Distribution, Distribution, tuple[str, ...]]:
-    """Replace text labels by their rank among the target's sorted names, which are returned."""
-    labels = _text_labels(target)
-    if labels is None:
-        return source, target, ()
-    names = np.unique(labels)
+def class_names(source: Distribution, target: Distribution) -> tuple[str, ...]:
+    """The sorted names of the target's classes, if those of either end are text."""
+    cond = getattr(target, "cond", None)
+    if not isinstance(cond, np.ndarray) or not (_has_text(source) or _has_text(target)):
+        return ()
+    return tuple(np.unique(cond.astype(str)).tolist())
 
-    def numbered(distribution: Distribution) -> Distribution:
-        text = _text_labels(distribution)
-        if text is None or not isinstance(distribution, Empirical):
-            return distribution
-        codes = np.where(np.isin(text, names), np.searchsorted(names, text), -1)
-        return replace(distribution, cond=codes.astype(np.int32))
 
-    return numbered(source), numbered(target), tuple(names.tolist())
+def numbered(data: Distribution, names: tuple[str, ...]) -> Distribution:
+    """`data` with each label replaced by its rank among `names`, or by -1."""
+    if not names or not isinstance(data, Empirical) or not isinstance(data.cond, np.ndarray):
+        return data
+    text = data.cond.astype(str)  # a file with only the classes 1 and 2 has them as numbers
+    codes = np.where(np.isin(text, names), np.searchsorted(names, text), -1)
+    return replace(data, cond=codes.astype(np.int32))

@@ -1,4 +1,4 @@
-"""A trained velocity with its source."""
+"""A trained network with its frame and its source."""
 
 import math
 from collections.abc import Callable
@@ -11,24 +11,31 @@ import numpy as np
 from jax.tree_util import Partial
 
 from rectified import keys
-from rectified.conditions import as_conditions, is_continuous
-from rectified.data.distributions import Distribution, Normal, draw_rows, sample_given
-from rectified.data.points import aligned, checked_points, column_names, listed
+from rectified.data.distributions import Distribution, Normal, as_empirical, sample_given
+from rectified.data.points import column_names
 from rectified.devices import Array, as_array, is_traced, namespace
 from rectified.errors import InputError
-from rectified.flows.frame import Frame, outer_velocity
+from rectified.flows.frame import Frame, Scaling, outer_velocity
 from rectified.flows.guidance import guide
 from rectified.flows.likelihood import log_likelihood, standard_normal_log_density
-from rectified.flows.solvers import Solution, Solver, integrate
+from rectified.flows.schema import Schema
+from rectified.flows.solvers import Solution, SolverLike, Steps, integrate, require_solved
+from rectified.flows.stepping import bound, jump
 from rectified.flows.velocity import Velocity, as_pytree
 from rectified.keys import Key
 from rectified.memory import require_room
 from rectified.pairs import take
 
+# Steps of float32, in deviations of the data, at which it blurs points and at which it ruins them.
+_BLURRED, _COLLAPSED = 1e-3, 0.1
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Flow:
-    """What training returns and `load` gives back. NumPy points come back as NumPy points.
+    """What training returns and `load` gives back.
+
+    NumPy points come back as NumPy points, and JAX points as JAX points unless float32 cannot hold
+    the result.
 
     Attributes:
         model: The network, which works inside `frame`. `velocity` is the one to analyse.
@@ -38,7 +45,8 @@ class Flow:
         conditions: The conditions of the training targets; `None` for an unconditional flow.
         class_names: If the labels are text, the name of each integer that the network sees.
         steps: The number of forward Euler steps to take when none is given. Other solves take 100.
-        distilled: Whether the network was trained for exactly `steps` Euler steps.
+        objective: What trained `model`. Its `advance`, `velocity` and `steps`, if it has any, say
+            how points move; otherwise `model` is a velocity.
         metrics: The held-out measures of every round up to this one.
         columns: The names of a point's columns, if the data had any. Results are in this order.
         uint8: Whether the source and the target were uint8. Points that arrive at such an end
@@ -52,22 +60,60 @@ class Flow:
     conditions: Any = None
     class_names: tuple[str, ...] = ()
     steps: int = 100
-    distilled: bool = False
+    objective: Any = None
     metrics: tuple[dict[str, Any], ...] = ()
     columns: tuple[str, ...] = ()
     uint8: tuple[bool, bool] = (False, False)
+
+    @classmethod
+    def between(
+        cls, model: Any, source: Distribution, target: Distribution, frame: Frame
+    ) -> "Flow":
+        """`model` with all that a flow knows of two distributions."""
+        (x0, _), (x1, cond) = (end.sample(keys.derive(0), 2) for end in (source, target))
+        if cond is not None:
+            data = as_empirical(target)
+            cond = take(data.cond, data.rows)
+        columns = column_names(source) or column_names(target)
+        uint8 = bool(x0.dtype == np.uint8), bool(x1.dtype == np.uint8)
+        return cls(model, source, x1.shape[1:], frame, cond, columns=columns, uint8=uint8)
 
     def __repr__(self) -> str:
         return f"Flow({type(self.model).__name__}, shape={self.shape}, steps={self.steps})"
 
     @cached_property
-    def _inner(self) -> Velocity:
+    def schema(self) -> Schema:
+        return Schema(self.shape, self.columns, self.conditions, self.class_names)
+
+    @property
+    def distilled(self) -> bool:
+        """Whether the network was trained for exactly `steps` steps."""
+        return getattr(self.objective, "steps", None) is not None
+
+    @property
+    def has_velocity(self) -> bool:
+        """Whether the flow is an ODE, and so has an inverse, a likelihood and other solvers."""
+        return hasattr(self.objective, "velocity") or not hasattr(self.objective, "advance")
+
+    @cached_property
+    def inner_velocity(self) -> Velocity:
+        """The velocity in the frame, where training makes the paths straight."""
+        if hasattr(self.objective, "velocity"):
+            method = bound(self.objective.velocity, self.model)
+            return Partial(_with_conditions, method)
         return as_pytree(self.model) or self.model
 
     @cached_property
     def velocity(self) -> Velocity:
         """The velocity in the user's own coordinates. Labels are integers here."""
-        return Partial(outer_velocity, as_pytree(self.model) or Partial(self.model), self.frame)
+        inner = self.inner_velocity
+        return Partial(outer_velocity, as_pytree(inner) or Partial(inner), self.frame)
+
+    def accurately(self, steps: int) -> dict[str, Any]:
+        """The keywords of `solve` for the flow's true map: so many RK4 steps, if it has an ODE."""
+        if self.has_velocity:
+            return {"steps": steps, "solver": "rk4"}
+        return {"steps": self.steps if self.distilled else 4 * steps}
 
     def guided(self, scale: float) -> "Flow":
         """This flow under classifier-free guidance, as in `guide`. A scale of 1 changes nothing."""
@@ -75,27 +121,33 @@ class Flow:
 
     def transport(
         self,
-        x: Array,
+        x: Any,
         *,
-        steps: int | Array = None,
+        steps: Steps | None = None,
         cond: Any = None,
-        solver: Solver | str = "euler",
+        solver: SolverLike = "euler",
         inverse: bool = False,
-    ) -> Array:
+    ) -> Any:
         """Carry source points to the target, or target points back if `inverse`.
 
         `cond` has a row per point, or is one label for all. The rest is as in `integrate`.
         """
         x1 = self.solve(x, steps=steps, cond=cond, solver=solver, inverse=inverse).x1
-        return x1.clip(0, 255) if self.uint8[not inverse] and not np.ndim(steps) else x1
+        return x1 if np.ndim(steps) else self.as_data(x1, end=int(not inverse))
+
+    def as_data(self, x: Any, end: int = 1) -> Any:
+        """Points at the source (`end` 0) or the target, with that data's range and levels."""
+        if ties := self.frame.at(float(end)).ties:
+            x = ties.rounded(x.reshape(len(x), -1)).reshape(x.shape)
+        return x.clip(0, 255) if self.uint8[end] else x
 
     def solve(
         self,
-        x: Array,
+        x: Any,
         *,
-        steps: int | Array = None,
+        steps: Steps | None = None,
         cond: Any = None,
-        solver: Solver | str = "euler",
+        solver: SolverLike = "euler",
         inverse: bool = False,
         trajectory: bool = False,
     ) -> Solution:
@@ -104,31 +156,35 @@ class Flow:
         Equal steps are equal in the frame, which suits ends of very different scale. `times`
         gives them in the user's time, as a grid passed as `steps` is.
         """
-        if steps is None:
-            steps = self.steps if solver == "euler" and not inverse else Flow.steps
-        if self.distilled and (
-            np.ndim(steps) or (steps, solver, inverse) != (self.steps, "euler", 0)
-        ):
+        forward, grid = solver == "euler" and not inverse, steps
+        if grid is None:
+            grid = self.steps if forward else Flow.steps
+        if self.distilled and not (forward and np.array_equal(grid, self.steps)):
             raise InputError(f"this flow was distilled: it takes {self.steps} forward Euler steps")
-        points, start = self._points(x), float(inverse)
-        if np.ndim(steps):
-            grid = as_array(steps)
-            start, steps = grid[-1 if inverse else 0], self.frame.inner_time(grid)
-        inner = integrate(
-            self._inner,
-            self.frame.at(start).inward(points),
-            steps=steps,
-            solver=solver,
-            cond=self.encode(cond, len(points)),
-            inverse=inverse,
-            trajectory=trajectory,
-        )
+        points, start = self.schema.points(x), float(inverse)
+        if np.ndim(grid):
+            grid = as_array(grid)
+            start, grid = grid[-1 if inverse else 0], self.frame.inner_time(grid)
+        z, cond = self._inward(points, start), self.frame.centred(self.encode(cond, len(points)))
+        if forward and hasattr(self.objective, "advance"):
+            inner = jump(bound(self.objective.advance, self.model), z, grid, cond, trajectory)
+            require_solved(inner.x1, solver)
+        else:
+            options: Any = {"solver": solver, "inverse": inverse, "trajectory": trajectory}
+            inner = integrate(
+                self._ode("inverse or other solver"), z, steps=grid, cond=cond, **options
+            )
         times = self.frame.outer_time(inner.times)
         times = times.astype(np.result_type(points.dtype, self.frame.target.scale, np.float32))
-        x1, path = self.frame.at(times[-1]).outward(inner.x1), None
-        if trajectory:
-            path = self.frame.at(times.reshape(-1, *[1] * x1.ndim)).outward(inner.trajectory)
-        x1, path = jax.tree.map(namespace(as_array(x), x1).asarray, (x1.reshape(np.shape(x)), path))
+        end, path = self.frame.at(times[-1]), None
+        x1, xp = end.outward(inner.x1).reshape(np.shape(x)), namespace(inner.x1)
+        if inner.trajectory is not None:
+            stages = zip(times, inner.trajectory, strict=True)
+            path = xp.stack([self.frame.at(t).outward(stage) for t, stage in stages])
+        if xp is not np:
+            _require_precision(x1, end, "the results")
+        elif isinstance(x, jax.Array) and end.float32_error < _BLURRED:
+            x1, path = jax.tree.map(jax.numpy.asarray, (x1, path))
         return Solution(x1, path, times, inner.evaluations)
 
     def sample(
@@ -136,9 +192,9 @@ class Flow:
         key: Key,
         n: int,
         *,
-        steps: int | Array = None,
+        steps: Steps | None = None,
         cond: Any = None,
-        solver: Solver | str = "euler",
+        solver: SolverLike = "euler",
     ) -> np.ndarray:
         """Draw `n` points. Without `cond`, a conditional flow draws training conditions."""
         if n < 1:
@@ -150,15 +206,15 @@ class Flow:
 
     def draw_conditions(self, key: Key, n: int) -> Any:
         """The conditions that `sample(key, n)` draws; `None` for an unconditional flow."""
-        if self.conditions is None:
-            return None
-        rows = np.arange(len(jax.tree.leaves(self.conditions)[0]))
-        cond = take(self.conditions, draw_rows(keys.generator(keys.split(key)[1]), rows, n))
-        return np.array(self.class_names)[cond] if self.class_names else cond
+        return self.schema.draw_conditions(keys.split(key)[1], n)
+
+    def encode(self, cond: Any, n: int) -> Any:
+        """`cond` as `velocity` takes it, with `n` rows. Labels unseen in training are refused."""
+        return self.schema.encode(cond, n)
 
     def log_likelihood(
         self,
-        x: Array,
+        x: Any,
         *,
         cond: Any = None,
         source_log_density: Callable[[Array], Array] | None = None,
@@ -166,52 +222,39 @@ class Flow:
     ) -> Array:
         """The flow's log-density at `x`. `options` are those of `rf.log_likelihood`.
 
-        A source other than the standard normal needs its `source_log_density`.
+        A source other than the standard normal needs its `source_log_density`. A level that many
+        rows share counts as spread evenly between the midpoints to its neighbours.
         """
-        if self.distilled:
-            raise InputError("a distilled flow has no likelihood: use the flow that taught it")
+        velocity, (source, target) = self._ode("likelihood"), self.frame[:2]
         if source_log_density is None and not isinstance(self.source, Normal):
             raise InputError("the source is not a standard normal: pass its source_log_density")
-        density, (source, target) = source_log_density or standard_normal_log_density, self.frame
-        z = target.inward(self._points(x))
-        options["source_log_density"] = lambda z0: density(source.outward(z0))
-        stretch = z[0].size * np.log(target.scale / source.scale)
-        return log_likelihood(self._inner, z, cond=self.encode(cond, len(z)), **options) - stretch
+        density, points = source_log_density or standard_normal_log_density, self.schema.points(x)
 
-    def _points(self, x: Array) -> Array:
-        points = x if is_traced(x) else checked_points(x, "the input")
-        points = aligned(points, column_names(x), self.columns, "the input")
-        if points.shape[1:] != self.shape:
-            raise InputError(f"the flow moves points of shape {self.shape}, not {points.shape[1:]}")
-        return points
+        def inner_density(z0: Array) -> Array:
+            return density(x0 := source.outward(z0)) + source.log_volume(x0)
 
-    def encode(self, cond: Any, n: int) -> Any:
-        """`cond` as the network takes it, with `n` rows. Labels unseen in training are refused."""
-        if (cond is None) != (self.conditions is None):
-            raise InputError(
-                "this flow is conditional: give a label or condition for each point"
-                if cond is None
-                else "this flow was trained without conditions, so it takes none"
-            )
-        one_for_all = isinstance(cond, str) or getattr(cond, "ndim", 1) == 0 or np.isscalar(cond)
-        cond = as_conditions(as_array(cond)[None].repeat(n) if one_for_all else cond, n)
-        if self.class_names and cond.dtype.kind in "US":
-            _require_known(cond.astype(str), np.array(self.class_names))
-            cond = np.searchsorted(self.class_names, cond.astype(str))
-        leaves, examples = jax.tree.leaves(cond), jax.tree.leaves(self.conditions)
-        if [leaf.size // n for leaf in leaves] != [example[0].size for example in examples]:
-            shapes = [example.shape[1:] for example in examples]
-            raise InputError(
-                f"each point's condition must have the shapes {shapes}, as in training"
-            )
-        for leaf, example in zip(leaves, examples, strict=True):
-            if not is_continuous(example) and not is_traced(leaf):
-                _require_known(np.asarray(leaf), np.unique(example))
-        return cond
+        z, cond = self._inward(points, 1.0), self.frame.centred(self.encode(cond, len(points)))
+        inner = log_likelihood(velocity, z, cond=cond, source_log_density=inner_density, **options)
+        return inner - target.log_volume(points)
+
+    def _ode(self, wanted: str) -> Velocity:
+        if not self.has_velocity:
+            cause = "was distilled" if self.distilled else "has an objective without a velocity"
+            raise InputError(f"this flow {cause}, and so has no {wanted}")
+        return self.inner_velocity
+
+    def _inward(self, points: Any, t: Any) -> Any:
+        _require_precision(points, end := self.frame.at(t), "the points")
+        return end.inward(points)
 
 
-def _require_known(labels: np.ndarray, known: np.ndarray) -> None:
-    unknown = labels[~np.isin(labels, known)]
-    if len(unknown):
-        choices = listed(known.tolist(), 20)
-        raise InputError(f"unknown label {unknown[0].item()!r}: the flow knows {choices}")
+def _with_conditions(method: Any, t: Array, x: Array, cond: Any = None) -> Array:
+    return method(t, x, cond)
+
+
+def _require_precision(x: Any, end: Scaling, name: str) -> None:
+    if x.dtype == np.float32 and not is_traced(end) and end.float32_error > _COLLAPSED:
+        raise InputError(
+            f"{name} lie too far from zero for float32, which JAX arrays and jit use: pass float64 "
+            "NumPy points outside jit, or subtract the offset before training"
+        )

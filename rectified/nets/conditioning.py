@@ -1,10 +1,9 @@
 """Conditions as a network's input features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rectified.conditions import is_continuous
@@ -19,6 +18,7 @@ class LeafEncoding:
     classes: tuple[int, ...] = ()
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    origin: tuple[float, ...] = ()  # already subtracted, in float64, from what the network sees
 
     @classmethod
     def of(cls, leaf: Any) -> "LeafEncoding":
@@ -38,11 +38,11 @@ class LeafEncoding:
     def size(self) -> int:
         return self.columns * max(len(self.classes), 1)
 
-    def __call__(self, leaf: jax.Array) -> jax.Array:
+    def __call__(self, leaf: Any) -> Any:
         leaf = leaf.reshape(len(leaf), -1)
         if self.classes:
-            return (leaf[..., None] == jnp.array(self.classes)).reshape(len(leaf), -1)
-        return (leaf - jnp.array(self.mean)) / jnp.array(self.std)
+            return (leaf[..., None] == np.array(self.classes)).reshape(len(leaf), -1)
+        return (leaf - np.subtract(self.mean, self.origin or 0)) / np.array(self.std)
 
 
 def encodings_of(cond: Any) -> tuple[LeafEncoding, ...]:
@@ -62,3 +62,21 @@ def condition_features(encodings: tuple[LeafEncoding, ...], cond: Any) -> list[j
             f"the network was built for {len(encodings)} condition arrays, but got {len(leaves)}"
         )
     return [encode(leaf) for encode, leaf in zip(encodings, leaves, strict=True)]
+
+
+def feature_matrix(encodings: tuple[LeafEncoding, ...], cond: Any, n: int) -> np.ndarray:
+    """The same side by side, on the host; zeros for points without conditions."""
+    if cond is None:
+        return np.zeros((n, sum(encoding.size for encoding in encodings)))
+    return np.hstack([np.empty((n, 0)), *condition_features(encodings, cond)])
+
+
+def expect_origins(model: Any, origins: list[Any] | None) -> None:
+    """Tell a built-in network what its frame subtracts from each leaf of the conditions."""
+    owner = getattr(model, "context", model)
+    encodings = getattr(owner, "encodings", ())
+    if encodings and all(isinstance(encoding, LeafEncoding) for encoding in encodings):
+        owner.encodings = tuple(
+            replace(encoding, origin=() if origin is None else tuple(np.ravel(origin).tolist()))
+            for encoding, origin in zip(encodings, origins or [None] * len(encodings), strict=False)
+        )

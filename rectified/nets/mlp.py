@@ -11,6 +11,7 @@ from flax import nnx
 from rectified.errors import InputError
 from rectified.nets.conditioning import condition_features, encodings_of
 from rectified.nets.layers import dense
+from rectified.nets.start import GaussianStart
 
 TIME_FEATURES = 5
 
@@ -54,6 +55,12 @@ class MLP(nnx.Module):
         # A rate for each feature, so that points wider than the network can still be denoised.
         self.stretch = dense(TIME_FEATURES, d)
         self._build(inputs, d, np.random.default_rng(seed))
+        self.start: GaussianStart | None = nnx.data(None)
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the velocity is still zero everywhere."""
+        return self.start is None and not np.asarray(self.output.kernel[...]).any()
 
     @staticmethod
     def _default_width(d: int) -> int:
@@ -75,4 +82,7 @@ class MLP(nnx.Module):
 
     def __call__(self, t: jax.Array, x: jax.Array, cond: Any = None) -> jax.Array:
         flat = x.reshape(len(x), -1)
-        return (self._field(t, flat, cond) + self.stretch(time_features(t)) * flat).reshape(x.shape)
+        velocity = self._field(t, flat, cond) + self.stretch(time_features(t)) * flat
+        if self.start is not None:
+            velocity += self.start(t, flat, condition_features(self.encodings, cond))
+        return velocity.reshape(x.shape)

@@ -1,1 +1,1 @@
-"""Fitting, reflow and run directories."""
+"""The optimiser's step, and the loop around it."""

@@ -9,26 +9,20 @@ import jax
 import numpy as np
 
 from rectified import hosts, keys
-from rectified.couplings.coupling import Coupling
-from rectified.data.distributions import draw_rows
+from rectified.couplings.coupling import Coupling, describe_pairs
+from rectified.data.distributions import draw_rows, point_shape
 from rectified.devices import Array, place, split_rows
+from rectified.errors import InputError
 from rectified.flows.frame import Frame, Scaling
 from rectified.memory import require_room
 from rectified.pairs import PairInfo, Pairs, concatenate, take
+from rectified.shapes import require_shape
 from rectified.training.recipe import Recipe
 
 _DISPATCH_STEPS = 100
 _DISPATCH_ELEMENTS = 1 << 22
-_LOAD_ROWS = 1 << 15
-_SHUFFLE, _TIMES, _NOISE = range(3)
-
-
-class Batches(NamedTuple):
-    """What several steps train on. The first axis counts steps."""
-
-    pairs: Pairs  # in the frame, unless they are bytes
-    t: Array
-    key: Array  # for paths with noise
+_CHUNK_ROWS = 1 << 15
+_SHUFFLE = 0
 
 
 class Dispatch(NamedTuple):
@@ -36,13 +30,27 @@ class Dispatch(NamedTuple):
 
     start: int
     stop: int
-    batches: Batches
+    batches: Pairs  # in the frame, unless they are bytes; the first axis counts steps
     info: PairInfo
 
 
 def _for_device(x: Array, scaling: Scaling) -> Array:
     """Bytes travel as they are, and are scaled on arrival. float64 would not survive the trip."""
-    return x if x.dtype == np.uint8 else scaling.inward(x)
+    if x.dtype == np.uint8 and not scaling.warp and scaling.reach is None:
+        return x
+    z = scaling.inward(x)
+    return z if scaling.reach is None else z.clip(-scaling.reach, scaling.reach)
+
+
+def _checked_blocks(coupling: Coupling, seed: int, numbers: range) -> tuple[Pairs, PairInfo]:
+    found: Any = coupling.blocks(seed, numbers)
+    pairs = Pairs(*jax.device_get(found if isinstance(found, Pairs) else found[0]))
+    shape = len(numbers) * coupling.block_size, *point_shape(coupling.target)
+    for x in pairs[:2]:
+        require_shape(x, shape, f"the points in {len(numbers)} of the coupling's blocks")
+    if any(leaf.dtype.kind in "USO" for leaf in jax.tree.leaves(pairs.cond)):
+        raise InputError("a coupling must yield labels as integers: number the classes first")
+    return pairs, describe_pairs(pairs) if isinstance(found, Pairs) else found[1]
 
 
 def require_stream_fits(recipe: Recipe, block_size: int, size: int) -> None:
@@ -56,30 +64,32 @@ def dispatches(
 ) -> Generator[Dispatch]:
     """The batches from step `start` on, for points of `size` numbers.
 
-    Blocks are solved a load at a time. Each load opens a stretch of the stream, which is a shuffle
-    of the last `recipe.reuse` loads. A step's pairs depend on its number alone, so training can
-    resume anywhere.
+    Blocks are solved a chunk at a time. Each chunk begins an epoch, which is a shuffle of the last
+    `recipe.reuse` chunks. A step's pairs depend on its number alone, so training can resume
+    anywhere.
     """
     batch, reuse = recipe.batch_size, recipe.reuse
     steps = int(np.clip(_DISPATCH_ELEMENTS // (batch * size), 1, _DISPATCH_STEPS))
-    blocks = max(1, min(steps * batch, _LOAD_ROWS) // coupling.block_size)
-    stretch_rows = blocks * coupling.block_size * reuse
-    first_stretch, skipped = divmod(start * batch, stretch_rows)
-    numbers = range(max(first_stretch - reuse + 1, 0), -(-recipe.steps * batch // stretch_rows))
+    blocks = max(1, min(steps * batch, _CHUNK_ROWS) // coupling.block_size)
+    epoch_rows = blocks * coupling.block_size * reuse
+    first_epoch, skipped = divmod(start * batch, epoch_rows)
+    numbers = range(max(first_epoch - reuse + 1, 0), -(-recipe.steps * batch // epoch_rows))
 
-    def load(number: int) -> tuple[Pairs, PairInfo]:
-        (x0, x1, cond), info = coupling.blocks(seed, range(number * blocks, (number + 1) * blocks))
-        return Pairs(_for_device(x0, frame.source), _for_device(x1, frame.target), cond), info
+    def solve_chunk(number: int) -> tuple[Pairs, PairInfo]:
+        span = range(number * blocks, (number + 1) * blocks)
+        (x0, x1, cond), info = _checked_blocks(coupling, seed, span)
+        ends = _for_device(x0, frame.source), _for_device(x1, frame.target)
+        return Pairs(*ends, frame.centred(cond)), info
 
-    def stretches(loads: Iterator[tuple[Pairs, PairInfo]]) -> Iterator[Any]:
+    def epochs(chunks: Iterator[tuple[Pairs, PairInfo]]) -> Iterator[Any]:
         window: deque[Pairs] = deque(maxlen=reuse)
-        for number, (pairs, info) in zip(numbers, loads, strict=True):
+        for number, (pairs, info) in zip(numbers, chunks, strict=True):
             window.append(pairs)
-            if number >= first_stretch:
+            if number >= first_epoch:
                 pool = concatenate(window)
                 generator = keys.generator(keys.derive(seed, _SHUFFLE, number))
-                order = draw_rows(generator, np.arange(len(pool.x0)), stretch_rows)
-                yield pool, order[skipped if number == first_stretch else 0 :], info
+                order = draw_rows(generator, np.arange(len(pool.x0)), epoch_rows)
+                yield pool, order[skipped if number == first_epoch else 0 :], info
 
     def by_step(leaf: np.ndarray) -> np.ndarray:
         shape = steps, batch, *leaf.shape[1:]
@@ -97,15 +107,12 @@ def dispatches(
                 parts.append((take(pool, rows), info))
                 missing -= len(rows)
             chosen, infos = concatenate(parts)
-            t = recipe.times(keys.derive(seed, _TIMES, first), steps * batch)
-            arrays = jax.tree.map(by_step, (chosen, np.asarray(t, np.float32)))
-            noise = keys.split(keys.derive(seed, _NOISE, first), steps)
-            pairs, t = place(arrays, split_rows(batch, axis=1))
-            yield Dispatch(first, stop, Batches(pairs, t, noise), infos)
+            batches = place(jax.tree.map(by_step, chosen), split_rows(batch, axis=1))
+            yield Dispatch(first, stop, batches, infos)
 
-    with closing(hosts.spread(load, numbers)) as loads:
-        stream = cut(stretches(loads))
-        if hosts.count() > 1:  # hosts exchange their loads, which only this thread may do
+    with closing(hosts.spread(solve_chunk, numbers)) as chunks:
+        stream = cut(epochs(chunks))
+        if hosts.count() > 1:  # hosts exchange their chunks, which only this thread may do
             yield from stream
         else:
             yield from hosts.ahead(lambda _: next(stream), range(start, recipe.steps, steps), 1)

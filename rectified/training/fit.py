@@ -1,34 +1,41 @@
-"""Flow matching: fit a velocity to the pairs of any coupling."""
+"""The training loop: any objective on the pairs of any coupling."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
-import jax
 import numpy as np
-from flax import nnx
 
 from rectified import hosts, keys
 from rectified.couplings.coupling import Coupling, Given
-from rectified.data.distributions import Distribution, as_empirical, point_shape
-from rectified.data.points import column_names
-from rectified.devices import place, replicated, whole
+from rectified.devices import place, replicated
 from rectified.errors import SolverError
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame, Scaling
-from rectified.flows.times import Grid
-from rectified.pairs import Pairs, take
+from rectified.flows.framing import frame_of
+from rectified.nets.conditioning import expect_origins
+from rectified.nets.foreign import as_module
+from rectified.pairs import Pairs
 from rectified.training.batches import Dispatch, dispatches, require_stream_fits
+from rectified.training.dispatch import Metrics, compiled_steps
 from rectified.training.recipe import Recipe
-from rectified.training.step import Method, Schedule, State, compiled_steps, fresh_state
+from rectified.training.step import State, init
 
 Callback = Callable[[dict[str, Any]], object]
 
-_FRAME_ELEMENTS = 1 << 23
+
+class Hook(Protocol):
+    """Called in every process after each dispatch of up to 100 steps."""
+
+    def __call__(self, state: State, record: dict[str, Any], /) -> bool | None:
+        """Return True to end the fit. `record` holds the step, the metrics and the diagnostics.
+
+        The next dispatch reuses the state's memory, so keep `state.model`, which is a copy.
+        """
+        ...
 
 
 class Checkpoints(Protocol):
@@ -39,84 +46,74 @@ class Checkpoints(Protocol):
     def offer(self, state: State) -> None: ...
 
 
-def frame_of(source: Distribution, target: Distribution) -> Frame:
-    """The frame in which both distributions have mean zero and unit scale."""
-    n = int(np.clip(_FRAME_ELEMENTS // np.prod(point_shape(target)), 256, 16_384))
-    return Frame(*(Scaling.of(np.asarray(d.sample(keys.derive(0), n).x)) for d in (source, target)))
-
-
-def untrained_flow(model: Any, source: Distribution, target: Distribution, frame: Frame) -> Flow:
-    """`model` with all that a flow knows of the two distributions."""
-    (x0, _), (x1, cond) = (end.sample(keys.derive(0), 2) for end in (source, target))
-    if cond is not None:
-        data = as_empirical(target)
-        cond = take(data.cond, data.rows)
-    columns = column_names(source) or column_names(target)
-    uint8 = bool(x0.dtype == np.uint8), bool(x1.dtype == np.uint8)
-    return Flow(model, source, x1.shape[1:], frame, cond, columns=columns, uint8=uint8)
-
-
 def fit(
-    model: nnx.Module,
+    model: Any,
     coupling: Coupling | Pairs,
     *,
     seed: int = 0,
     frame: Frame | None = None,
+    hooks: Sequence[Hook] = (),
     callback: Callback | None = None,
     checkpoints: Checkpoints | None = None,
     **options: Any,
 ) -> Flow:
-    """Minimise `E loss(model(t, x_t), d/dt x_t)`, and return the flow of the averaged weights.
+    """Minimise an objective for `steps` steps, and return the flow of the averaged weights.
+
+    It holds nothing out. `reflow(..., rounds=0)` is one fit that stops on held-out points.
 
     Args:
-        model: Any NNX module that is called as `(t, x, cond=None)`. It is left unchanged.
+        model: An NNX, Linen or Equinox module, called as `(t, x, cond=None)`. It is left unchanged.
         coupling: Where the pairs come from, or the pairs themselves.
-        seed: Decides the pairs, their order and their times.
+        seed: Decides the pairs, their order and the objective's keys.
         frame: The coordinates that `model` works in. By default both ends are centred and scaled.
             Pass a flow's own to train its model further, or `Frame()` for the data as it is.
-        callback: Called after each dispatch with the step, the loss and the pairing diagnostics.
-            With several processes, only the first calls it.
+        hooks: Each sees the state after every dispatch, and may end the fit.
+        callback: Gets each dispatch's record. With several processes, only the first calls it.
         checkpoints: Resumes the fit, and is offered its state after each dispatch.
-        **options: The fields of `Recipe`.
+        **options: The fields of `Recipe`, such as `objective`, `steps` and `optimizer`.
     """
-    recipe = Recipe(**options)
+    recipe = Recipe.of(**options)
     coupling = Given(coupling) if isinstance(coupling, Pairs) else coupling
-    size = math.prod(point_shape(coupling.target))
+    example = coupling.target.sample(keys.derive(0), 2)
+    size = math.prod(example.x.shape[1:])
     require_stream_fits(recipe, coupling.block_size, size)
     frame = frame or frame_of(coupling.source, coupling.target)
-    model = nnx.clone(model)
-    model.train()
-    graph, *variables = cast(Any, nnx.split(model, nnx.Param, ...))
-    method = Method.of(graph, recipe)
-    state = fresh_state(method, *place(variables, replicated()))
+    model = as_module(model, *example, seed)
+    expect_origins(model, frame.origins)
+    state = init(model, seed=seed, **options)
     if checkpoints:
-        state = place(checkpoints.restore(state), method.shardings(state))
+        state = place(checkpoints.restore(state), state.shardings)
+    if callback:
+        hooks = [lambda _, record: hosts.once(lambda: callback(record) and None), *hooks]  # type: ignore[list-item]
 
-    take_steps, scalings = None, place(jax.tree.map(np.float32, frame), replicated())
+    linear = [Scaling(*map(np.float32, end[:3])) for end in frame[:2]]
+    take_steps, scalings = None, place(linear, replicated())
     with closing(dispatches(coupling, recipe, frame, size, seed, int(state.step))) as stream:
         dispatch, waited = next(stream, None), 0.0
         while dispatch:
-            began, count = time.perf_counter(), dispatch.stop - dispatch.start
-            rates = recipe.rates(dispatch.start, len(dispatch.batches.t))
-            schedule = Schedule(dispatch.batches, scalings, rates, recipe.ema)
-            take_steps = take_steps or compiled_steps(method, state, schedule)
-            state, losses = take_steps(state, schedule, count)
-            _require_finite(losses, dispatch.start)
-            share = waited / (waited + time.perf_counter() - began)
-            if callback:
-                hosts.once(partial(_report, callback, dispatch, recipe, losses, share))
+            began = time.perf_counter()
+            take_steps = take_steps or compiled_steps(state, dispatch.batches, scalings)
+            state, metrics = take_steps(state, dispatch.batches, dispatch.stop - dispatch.start)
+            _require_finite(metrics["loss"], dispatch.start)
+            waiting = waited / (waited + time.perf_counter() - began)
+            record = _record(dispatch, metrics) | {"steps": recipe.steps, "waiting": waiting}
+            if _any_stops(hooks, state, record):
+                break
             if checkpoints:
                 checkpoints.offer(state)
             asked, dispatch = time.perf_counter(), next(stream, None)
             waited = time.perf_counter() - asked
 
-    weights = jax.tree.map(whole, (state.average, state.others))
-    trained = nnx.merge(graph, *jax.device_put(weights, replicated(local=True)))
-    trained.eval()
-    flow = untrained_flow(trained, coupling.source, coupling.target, frame)
-    if isinstance(recipe.times, Grid):
-        return replace(flow, steps=recipe.times.steps, distilled=True)
-    return flow
+    flow, objective = (
+        Flow.between(state.model, coupling.source, coupling.target, frame),
+        recipe.minimised,
+    )
+    return replace(flow, objective=objective, steps=getattr(objective, "steps", None) or flow.steps)
+
+
+def _any_stops(hooks: Sequence[Hook], state: State, record: dict[str, Any]) -> bool:
+    answers = [bool(hook(state, dict(record))) for hook in hooks]
+    return bool(hooks) and any(hosts.exchange(lambda: any(answers)))
 
 
 def _require_finite(losses: np.ndarray, start: int) -> None:
@@ -126,17 +123,11 @@ def _require_finite(losses: np.ndarray, start: int) -> None:
         raise SolverError(f"the loss is not finite at step {step}; likely cause: {cause}")
 
 
-def _report(
-    callback: Callback, dispatch: Dispatch, recipe: Recipe, losses: np.ndarray, waiting: float
-) -> None:
-    callback(
-        {
-            "step": dispatch.stop,
-            "steps": recipe.steps,
-            "loss": float(losses.mean()),
-            "relative_cost": float(dispatch.info.relative_cost.mean()),
-            "pairing_error": float(dispatch.info.error.max()),
-            "entropy": float(dispatch.info.entropy.mean()),
-            "waiting": waiting,
-        }
-    )
+def _record(dispatch: Dispatch, metrics: Metrics) -> dict[str, Any]:
+    return {
+        **{name: float(values.mean()) for name, values in metrics.items()},
+        "step": dispatch.stop,
+        "relative_cost": float(np.mean(dispatch.info.relative_cost)),
+        "pairing_error": float(np.max(dispatch.info.error)),
+        "entropy": float(np.mean(dispatch.info.entropy)),
+    }

@@ -1,78 +1,87 @@
 """How a network is fitted to pairs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Any
 
-import numpy as np
 import optax
 
 from rectified.errors import InputError
-from rectified.flows.paths import Path, linear
-from rectified.flows.times import TimeSampler, Uniform
-from rectified.training.losses import Loss, squared_loss
+from rectified.flows.paths import BrownianBridge, VariancePreserving, linear, trigonometric
+from rectified.flows.times import Grid, LogitNormal, Uniform, UShaped
+from rectified.objectives.distillation import Distillation
+from rectified.objectives.flow_matching import FlowMatching
+from rectified.objectives.losses import pseudo_huber_loss, squared_loss
+from rectified.objectives.objective import Objective
+from rectified.options import Fitting, require_known, require_positive
 from rectified.training.soap import soap
 
-_WARMUP = 0.02
+_NAMED: dict[str, dict[str, Any]] = {
+    "loss": {"squared": squared_loss, "pseudo-huber": pseudo_huber_loss},
+    "times": {
+        "uniform": Uniform(),
+        "start-heavy": Uniform(at_start=0.25),
+        "logit-normal": LogitNormal(),
+        "u-shaped": UShaped(),
+    },
+    "path": {
+        "linear": linear,
+        "trigonometric": trigonometric,
+        "diffusion": VariancePreserving(),
+        "bridge": BrownianBridge(),
+    },
+}
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The options that `fit` and `reflow` take as keywords.
+class Recipe(Fitting):
+    """The options that `init`, `fit` and `reflow` take as keywords.
 
-    Attributes:
-        steps: Optimiser steps.
-        batch_size: Pairs in a step, over all devices together.
-        reuse: How many steps each pair serves in. Above 1, large blocks cost less.
-        optimizer: `"adam"`, or any optax optimiser, which then brings its own learning rate.
-        learning_rate: The peak of a short warm-up and a linear decay to zero.
-        loss: `(predicted, wanted) -> values`, whose mean is minimised.
-        times: `(key, n) -> t`.
-        path: `(t, x0, x1) -> x_t`.
-        ema: The decay of the weights' moving average, reached after a warm-up.
-        clip: The largest global norm of a gradient.
-        accumulate: In how many parts a batch's gradient is computed, which saves memory.
-        shard_state: Share the weights and the optimiser's state among the devices.
+    `optimizer` may be any optax optimiser, which brings its own learning rate. `loss`, `times` and
+    `path` may be functions; they are the short way to give a `FlowMatching` as the `objective`.
     """
 
-    steps: int = 4000
-    batch_size: int = 256
-    reuse: int = 1
-    optimizer: Literal["adam", "soap"] | optax.GradientTransformation = "adam"
-    learning_rate: float | None = None
-    loss: Loss = squared_loss
-    times: TimeSampler = Uniform()
-    path: Path = linear
-    ema: float = 0.999
-    clip: float | None = None
-    accumulate: int = field(default=1, compare=False)  # these two may change when a run resumes
-    shard_state: bool = field(default=False, compare=False)
+    objective: Objective | None = None
+
+    @classmethod
+    def of(cls, **options: Any) -> "Recipe":
+        require_known(options, cls)
+        return cls(**options)
 
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "reuse", "accumulate"):
-            if getattr(self, name) < 1:
-                raise InputError(f"{name} must be at least 1, not {getattr(self, name)}")
-        if not 0 <= self.ema < 1:
-            raise InputError(f"ema must lie in [0, 1), not {self.ema}")
-        if not isinstance(self.optimizer, str) and self.learning_rate is not None:
-            raise InputError("learning_rate has no effect on your own optimizer: set it there")
-        for name in ("learning_rate", "clip"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise InputError(f"{name} must be positive, not {value}")
+        require_positive(
+            self, "steps", "batch_size", "reuse", "accumulate", "learning_rate", "clip"
+        )
+        if not 0 <= self.ema < 1 or not (self.weight_decay or 0) >= 0:
+            raise InputError("ema must lie in [0, 1), and weight_decay cannot be negative")
+        if not isinstance(self.optimizer, str) and (self.learning_rate or self.weight_decay):
+            name = "learning_rate" if self.learning_rate else "weight_decay"
+            raise InputError(f"{name} has no effect on your own optimizer: set it there")
+        for name, known in _NAMED.items():
+            if isinstance(value := getattr(self, name), str):
+                if value not in known:
+                    raise InputError(f"{name} must be a function or one of {', '.join(known)}")
+                object.__setattr__(self, name, value := known[value])
+            if self.objective is not None and value != known[getattr(Fitting, name)]:
+                raise InputError(f"{name} has no effect on your own objective: set it there")
+        if self.objective is not None and (
+            isinstance(self.objective, type) or not callable(self.objective)
+        ):
+            raise InputError("an objective is called as (model, average, key, pairs)")
         self.transformation  # noqa: B018 (refuses an unknown name)
 
     @property
     def transformation(self) -> optax.GradientTransformation:
-        """The optimiser, whose updates `rates` then scales."""
+        """The optimiser. A built-in one has a learning rate of one, which the step then scales."""
         return _built_in(self.optimizer) if isinstance(self.optimizer, str) else self.optimizer
 
-    def rates(self, start: int, count: int) -> np.ndarray:
-        """The factor on each step's update. It is data, so a new schedule compiles nothing."""
-        if not isinstance(self.optimizer, str):
-            return np.ones(count, np.float32)
-        progress = (np.arange(start, start + count) + 0.5) / self.steps
-        shape = np.minimum(progress / _WARMUP, (1 - progress) / (1 - _WARMUP))
-        return ((self.learning_rate or 3e-3) * shape).astype(np.float32)
+    @property
+    def minimised(self) -> Objective:
+        """The `objective`, or the one that `times`, `loss` and `path` stand for."""
+        short: Any = self.objective or FlowMatching(self.times, self.loss, self.path)
+        if type(short) is FlowMatching and isinstance(short.times, Grid):
+            return Distillation(short.times, short.loss, short.path)
+        return short
 
 
 @cache  # one object, so that `jit` knows it again

@@ -1,6 +1,7 @@
-"""The optimiser's steps, compiled: many in one dispatch, over all devices."""
+"""One optimiser step, as a pure function: `init` gives a state, and `step` the next one."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,160 +11,214 @@ import numpy as np
 import optax
 from flax import nnx
 
-from rectified.devices import Array, replicated, split_longest_axis, split_rows
-from rectified.flows.frame import Frame
-from rectified.flows.paths import Path, interpolate
-from rectified.flows.velocity import evaluate
-from rectified.memory import require_room
-from rectified.training.batches import Batches
-from rectified.training.losses import Loss
+from rectified import keys
+from rectified.devices import place, replicated, split_longest_axis, split_rows, whole
+from rectified.errors import InputError
+from rectified.nets.foreign import as_module
+from rectified.pairs import Pairs
+from rectified.shapes import require_shape
 from rectified.training.recipe import Recipe
 
-
-class State(NamedTuple):
-    """Everything that one step hands to the next."""
-
-    step: Array
-    params: Any
-    average: Any
-    others: Any  # dropout keys, batch statistics
-    optimizer: Any
+_WARMUP, _LEARNING_RATE = 0.02, 3e-3
 
 
-class Method(NamedTuple):
-    """The part of a recipe that is compiled in. The rest is data, and can change for free."""
+class _Compiled(NamedTuple):
+    """The part of a recipe that is compiled in."""
 
     graph: Any
+    objective: Any  # unless it is a pytree
     transformation: optax.GradientTransformation
-    loss: Loss
-    path: Path
+    is_scheduled: bool
     clip: float | None
     accumulate: int
     shard_state: bool
 
-    @classmethod
-    def of(cls, graph: Any, recipe: Recipe) -> "Method":
-        return cls(graph, *(getattr(recipe, name) for name in cls._fields[1:]))
 
-    def shardings(self, state: State) -> State:
-        """Where each array of the state lives."""
-        return jax.tree.map(
-            split_longest_axis if self.shard_state else lambda _: replicated(), state
-        )
+class _Tunable(NamedTuple):
+    """The part that is data, and so changes between fits without compiling again."""
 
-
-@partial(jax.jit, static_argnums=0)
-def fresh_state(method: Method, params: Any, others: Any) -> State:
-    """Copies, since training donates its state and the caller's model must stay usable."""
-    params = jax.tree.map(lambda p: p.astype(jnp.promote_types(p.dtype, jnp.float32)), params)
-    state = State(jnp.zeros((), int), params, params, others, method.transformation.init(params))
-    return jax.lax.with_sharding_constraint(jax.tree.map(jnp.copy, state), method.shardings(state))
+    objective: Any
+    seed: Any
+    steps: Any
+    learning_rate: Any
+    weight_decay: Any
+    ema: Any
 
 
-def _on_cpu() -> bool:
-    """There, XLA computes a convolution's gradient twenty times as slowly inside a loop."""
-    return jax.default_backend() == "cpu"
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """Everything that one step hands to the next. It is a pytree.
 
+    Attributes:
+        step: How many steps were taken.
+        params: The weights.
+        average: Their moving average.
+        others: The model's other variables, such as dropout keys and batch statistics.
+        optimizer: The optimiser's state.
+    """
 
-def _gradient(method: Method, state: State, batch: Batches, frame: Frame) -> Any:
-    """The batch's mean loss and its gradient, and what the model's other variables become."""
-    n = len(batch.t)
+    step: jax.Array
+    params: Any
+    average: Any
+    others: Any
+    optimizer: Any
+    _tunable: _Tunable
+    _compiled: _Compiled = field(metadata={"static": True})
 
-    def objective(params: Any, others: Any, rows: Any, key: Array) -> tuple[jax.Array, Any]:
-        (*ends, cond), t = jax.lax.with_sharding_constraint(rows, split_rows())
-        x0, x1 = (
-            s.inward(x) if x.dtype == jnp.uint8 else x for s, x in zip(frame, ends, strict=True)
-        )
-        model = nnx.merge(method.graph, params, others, copy=True)
-        x, wanted = interpolate(method.path, t, x0, x1, key)
-        loss = jnp.mean(method.loss(evaluate(model, t, x, cond), wanted))
-        return loss * (len(t) / n), nnx.state(model, nnx.Not(nnx.Param))
+    @property
+    def model(self) -> Any:
+        """A copy of the network with the averaged weights, in evaluation mode."""
+        weights = jax.tree.map(whole, _copied((self.average, self.others)))
+        model = nnx.merge(self._compiled.graph, *jax.device_put(weights, replicated(local=True)))
+        model.eval()
+        return model
 
-    gradient_of = partial(jax.value_and_grad(objective, has_aux=True), state.params)
-    if method.accumulate == 1:
-        (loss, others), gradients = gradient_of(state.others, batch[:2], batch.key)
-        return (loss, gradients), others
-
-    def add_part(number: Array, carry: Any, length: int) -> Any:
-        rows = jax.tree.map(
-            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, number * size, length), batch[:2]
-        )
-        (loss, others), gradients = gradient_of(
-            carry[1], rows, jax.random.fold_in(batch.key, number)
-        )
-        return optax.tree.add(carry[0], (loss, gradients)), others
-
-    size = -(-n // method.accumulate)
-    carry = (jnp.zeros(()), optax.tree.zeros_like(state.params)), state.others
-    carry = jax.lax.fori_loop(0, n // size, partial(add_part, length=size), carry, unroll=_on_cpu())
-    return add_part(n // size, carry, n % size) if n % size else carry
-
-
-class Schedule(NamedTuple):
-    """What the steps of a dispatch take besides the state."""
-
-    batches: Batches
-    frame: Frame
-    rates: Array
-    ema: float
-
-
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _step(method: Method, state: State, schedule: Schedule, k: Array) -> tuple[State, jax.Array]:
-    """Take step `k` of a dispatch, and return its loss."""
-    batch = jax.tree.map(lambda leaf: leaf[k], schedule.batches)
-    (loss, gradients), others = _gradient(method, state, batch, schedule.frame)
-    if method.clip is not None:
-        gradients = optax.clip_by_global_norm(method.clip).update(gradients, ())[0]
-    updates, optimizer = method.transformation.update(gradients, state.optimizer, state.params)
-    params = optax.apply_updates(state.params, optax.tree.scale(schedule.rates[k], updates))
-    # Warmed up, or a short run would end near its initial weights.
-    pull = jnp.maximum(1 - schedule.ema, 20 / (state.step + 20))
-    average = optax.incremental_update(params, state.average, pull)
-    state = State(state.step + 1, params, average, others, optimizer)
-    return jax.lax.with_sharding_constraint((state, loss), (method.shardings(state), replicated()))
-
-
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _steps(
-    method: Method, state: State, schedule: Schedule, count: Array
-) -> tuple[State, jax.Array]:
-    def step(k: Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-        state, loss = _step(method, carry[0], schedule, k)
-        return state, carry[1].at[k].set(loss)
-
-    result = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(len(schedule.rates))))
-    return jax.lax.with_sharding_constraint(result, (method.shardings(state), replicated()))
+    @property
+    def shardings(self) -> "State":
+        """Where each array lives."""
+        shared = self._compiled.shard_state
+        return jax.tree.map(split_longest_axis if shared else lambda _: replicated(), self)
 
 
 @jax.jit
-def _zero_if_finite(weights: Any) -> jax.Array:
-    return 0 * optax.tree.sum(weights)
+def _copied(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
 
 
-def compiled_steps(
-    method: Method, state: State, schedule: Schedule
-) -> Callable[[State, Schedule, int], tuple[State, np.ndarray]]:
-    """A function that takes the first steps of such a schedule, and returns their losses."""
-    lowered = _steps.lower(method, state, schedule, 1)
-    one_by_one = _on_cpu() and "stablehlo.convolution" in lowered.as_text()
-    compiled = (_step.lower(method, state, schedule, 0) if one_by_one else lowered).compile()
-    if (needs := compiled.memory_analysis()) is not None:
-        require_room(
-            needs.argument_size_in_bytes + needs.temp_size_in_bytes,
-            "a training step",
-            "lower batch_size, or use accumulate, remat or shard_state",
-            (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
-        )
+def init(model: Any, *, seed: int = 0, **options: Any) -> State:
+    """The state before the first step. `options` are the fields of `Recipe`.
 
-    def take_steps(state: State, schedule: Schedule, count: int) -> tuple[State, np.ndarray]:
-        parts = []
-        for number in range(count) if one_by_one else [count]:
-            state, part = compiled(state, schedule, number)
-            parts.append(np.asarray(part))
-        losses = np.hstack(parts)[:count]
-        # The last update can ruin the weights after the last loss was seen.
-        losses[-1] += np.asarray(_zero_if_finite(state.average))
-        return state, losses
+    `model` is left unchanged. The built-in optimisers' learning rate falls to zero over `steps`.
+    """
+    recipe, model = Recipe.of(**options), as_module(model)
+    model.train()
+    graph, params, others = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
+    if not jax.tree.leaves(params):
+        raise InputError("the model has no nnx.Param, so there is nothing to train")
+    objective = recipe.minimised
+    is_data = not jax.tree_util.all_leaves([objective])
+    compiled = _Compiled(
+        graph,
+        None if is_data else objective if isinstance(objective, Hashable) else _Same(objective),
+        recipe.transformation,
+        isinstance(recipe.optimizer, str),
+        recipe.clip,
+        recipe.accumulate,
+        recipe.shard_state,
+    )
+    rates = (
+        recipe.steps,
+        recipe.learning_rate or _LEARNING_RATE,
+        recipe.weight_decay or 0,
+        recipe.ema,
+    )
+    tunable = _Tunable(objective if is_data else None, keys.derive(seed), *np.float32(rates))  # type: ignore[misc, arg-type]
+    tunable = jax.tree.map(lambda v: np.float32(v) if isinstance(v, float) else v, tunable)
+    return _fresh(compiled, *place((tunable, params, others), replicated()))
 
-    return take_steps
+
+class _Same:
+    """An objective that cannot be hashed, known to `jit` by its identity."""
+
+    def __init__(self, objective: Any) -> None:
+        self._objective = objective
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._objective(*arguments)
+
+
+@partial(jax.jit, static_argnums=0)
+def _fresh(compiled: _Compiled, tunable: _Tunable, params: Any, others: Any) -> State:
+    """Copies, since `fit` donates its state and the caller's model must stay usable."""
+    params = jax.tree.map(lambda p: p.astype(jnp.promote_types(p.dtype, jnp.float32)), params)
+    optimizer = compiled.transformation.init(params)
+    state = State(jnp.zeros((), int), params, params, others, optimizer, tunable, compiled)
+    return jax.lax.with_sharding_constraint(_copied(state), state.shardings)
+
+
+@jax.jit
+def step(state: State, pairs: Pairs) -> tuple[State, dict[str, jax.Array]]:
+    """Take one step on a batch, and return the next state with the `loss` and the other metrics.
+
+    The pairs are in the network's coordinates. It works under `jit` and `scan`.
+    """
+    compiled, tunable = state._compiled, state._tunable
+    require_shape(pairs.x1, pairs.x0.shape, "the targets of a batch, like its sources,")
+    (info, gradients), others = _gradient(state, pairs)
+    if compiled.clip is not None:
+        gradients = optax.clip_by_global_norm(compiled.clip).update(gradients, ())[0]
+    updates, optimizer = compiled.transformation.update(gradients, state.optimizer, state.params)
+    if compiled.is_scheduled:
+        progress = (state.step + 0.5) / tunable.steps
+        rate = jnp.minimum(progress / _WARMUP, (1 - progress) / (1 - _WARMUP)).clip(min=0)
+
+        def scheduled(update: jax.Array, weights: jax.Array) -> jax.Array:
+            decay = tunable.weight_decay * weights if weights.ndim > 1 else 0
+            return (rate * tunable.learning_rate * (update - decay)).astype(update.dtype)
+
+        updates = jax.tree.map(scheduled, updates, state.params)
+    params = optax.apply_updates(state.params, updates)
+    # Warmed up, or a short run would end near its initial weights.
+    pull = jnp.maximum(1 - tunable.ema, 20 / (state.step + 20)).astype(jnp.float32)
+    average = optax.incremental_update(params, state.average, pull)
+    state = replace(
+        state,
+        step=state.step + 1,
+        params=params,
+        average=average,
+        others=others,
+        optimizer=optimizer,
+    )
+    return jax.lax.with_sharding_constraint((state, info), (state.shardings, replicated()))
+
+
+def _gradient(state: State, pairs: Pairs) -> Any:
+    """The batch's metrics and its gradient, and what the model's other variables become."""
+    compiled, n = state._compiled, len(pairs.x0)
+    objective = compiled.objective or state._tunable.objective
+    # Threefry takes any two words as a key, which spares a hash in every step.
+    words = state._tunable.seed + jnp.array([0, 1], jnp.uint32) * state.step.astype(jnp.uint32)
+    key = jax.random.wrap_key_data(words, impl="threefry2x32")
+
+    def share_of_loss(params: Any, others: Any, key: jax.Array, *rows: Any) -> Any:
+        rows = jax.lax.with_sharding_constraint(rows, split_rows())
+        model = nnx.merge(compiled.graph, params, others, copy=True)
+        average = nnx.merge(compiled.graph, state.average, others, copy=True)
+        average.eval()
+        info = _checked(objective(model, average, key, *rows))
+        info = optax.tree.scale(len(rows[0].x0) / n, info)
+        return info["loss"], (info, nnx.state(model, nnx.Not(nnx.Param)))
+
+    gradient_of = partial(jax.grad(share_of_loss, has_aux=True), state.params)
+    if compiled.accumulate == 1:
+        gradients, (info, others) = gradient_of(state.others, key, pairs)
+        return (info, gradients), others
+    batch = pairs, *([objective.draw(key, n)] if hasattr(objective, "draw") else [])
+
+    def part(number: Any, others: Any, length: int) -> Any:
+        rows = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number * size, length), batch)
+        gradients, (info, others) = gradient_of(others, jax.random.fold_in(key, number), *rows)
+        return (info, gradients), others
+
+    def add_part(number: Any, carry: Any, length: int) -> Any:
+        total, others = part(number, carry[1], length)
+        return optax.tree.add(carry[0], total), others
+
+    size = -(-n // compiled.accumulate)
+    carry = optax.tree.zeros_like(jax.eval_shape(partial(part, 0, length=size), state.others)[0])
+    # On a CPU, XLA computes a convolution's gradient twenty times as slowly inside a loop.
+    unroll, carry = jax.default_backend() == "cpu", (carry, state.others)
+    carry = jax.lax.fori_loop(0, n // size, partial(add_part, length=size), carry, unroll=unroll)
+    return add_part(n // size, carry, n % size) if n % size else carry
+
+
+def _checked(result: Any) -> dict[str, jax.Array]:
+    if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "items")):
+        raise InputError("an objective must return (loss, metrics), where metrics may be {}")
+    info = {
+        name: jnp.asarray(v, jnp.float32) for name, v in {**result[1], "loss": result[0]}.items()
+    }
+    for name, value in info.items():
+        require_shape(value, (), f"the objective's {name}, a scalar,")
+    return info

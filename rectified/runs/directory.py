@@ -19,15 +19,25 @@ from rectified.data.distributions import Distribution, Normal, as_distribution, 
 from rectified.data.toys import EightGaussians, Moons, SCurve
 from rectified.data.writing import writing
 from rectified.errors import InputError, RunError
+from rectified.evidence.evaluation import evaluate_floor, evaluate_flow
+from rectified.evidence.held_out import HeldOut
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame, Scaling
+from rectified.flows.moments import Stretch
+from rectified.flows.ties import Ties
+from rectified.flows.times import Grid
+from rectified.flows.warp import Warp
 from rectified.nets.catalogue import build_network, describe_network
-from rectified.pairs import Draw
-from rectified.training.evaluation import HeldOut
-from rectified.training.settings import describe
-from rectified.training.storage import load_checkpoint, load_data, save_checkpoint, save_data
+from rectified.nets.conditioning import expect_origins
+from rectified.nets.foreign import as_module
+from rectified.nets.mlp import MLP
+from rectified.nets.start import GaussianStart
+from rectified.objectives.distillation import Distillation
+from rectified.pairs import Draw, take
+from rectified.runs.fingerprints import describe
+from rectified.runs.storage import load_checkpoint, load_data, save_checkpoint, save_data
 
-FORMAT = 1
+FORMAT = 2
 
 _LIBRARIES = ("rectified", "jax", "flax", "optax", "orbax-checkpoint", "ott-jax", "numba", "numpy")
 _SOURCE_ELEMENTS = 1 << 23
@@ -40,7 +50,7 @@ def numbered(folder: Path) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Run:
+class Directory:
     """Reads and writes the parts of one run directory."""
 
     path: Path
@@ -79,7 +89,7 @@ class Run:
         """The points that the rounds were evaluated on."""
         if self._data["held_out"] is None:
             raise RunError(f"{self.path} was saved from a flow alone, and has no held-out data")
-        return HeldOut(*(Draw(*draw) for draw in self._data["held_out"]))
+        return HeldOut(*(draw and Draw(*draw) for draw in self._data["held_out"]))
 
     def records(self, kind: str | None = None) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl. A last line that a crash cut short does not count."""
@@ -111,6 +121,8 @@ class Run:
             "shape": flow.shape,
             "source": describe(flow.source) if named else None,
             "network": describe_network(flow.model),
+            "gaussian_start": getattr(flow.model, "start", None) is not None
+            and isinstance(flow.model, MLP),
             "class_names": flow.class_names,
             "columns": flow.columns,
             "uint8": flow.uint8,
@@ -131,9 +143,22 @@ class Run:
         save_data(self.path / "data.npz", data | {"held_out": held_out})
 
     def write_round(self, number: int, flow: Flow) -> None:
+        is_own = any(hasattr(flow.objective, name) for name in ("advance", "velocity"))
+        mark = self.path / "rounds" / f"{number}.own"
+        if is_own and type(flow.objective) is not Distillation:
+            hosts.once(lambda: mark.parent.mkdir(exist_ok=True) or mark.touch())
         save_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
 
-    def flow(self, number: int | None = None, model: nnx.Module | None = None) -> Flow:
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether every round loads without the user's module or objective."""
+        return self.manifest["network"] and not any(map(self._moves_by_own_objective, self.rounds))
+
+    def _moves_by_own_objective(self, number: int) -> bool:
+        """Whether a round's flow needs the methods of an objective that the library lacks."""
+        return (self.path / "rounds" / f"{number}.own").exists()
+
+    def flow(self, number: int | None = None, model: Any = None, objective: Any = None) -> Flow:
         """The flow of a round, by default the last."""
         manifest, rounds = self.manifest, self.rounds
         if not rounds:
@@ -147,12 +172,21 @@ class Run:
                 f"{self.path} was trained with your own module: use rf.load(path, model=...) "
                 "with a fresh instance of it"
             )
-        model = build_network(manifest["network"], shape) if model is None else nnx.clone(model)
+        if objective is None and self._moves_by_own_objective(number):
+            raise RunError(
+                f"{self.path} moves points by your own objective: use rf.load(path, objective=...)"
+            )
+        frame, example = _frame(*data["frame"]), take(data["conditions"], np.arange(1))
+        model = build_network(manifest["network"], shape) if model is None else model
+        model = as_module(model, np.zeros((1, *shape)), example)
+        expect_origins(model, frame.origins)
+        if manifest.get("gaussian_start") and isinstance(model, MLP):
+            model.start = GaussianStart.blank(shape[0], sum(e.size for e in model.encodings))
         flow = Flow(
             model,
             as_distribution(*data["source"]) if named is None else _named_source(**named),
             shape,
-            Frame(*(Scaling(*scaling) for scaling in data["frame"])),
+            frame,
             data["conditions"],
             tuple(manifest["class_names"]),
             metrics=tuple(r for r in self.records("round") if r["round"] <= number),
@@ -162,7 +196,21 @@ class Run:
         stored = load_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
         nnx.update(model, jax.device_put(stored["weights"]))
         model.eval()
-        return replace(flow, steps=int(stored["steps"]), distilled=bool(stored["distilled"]))
+        steps = int(stored["steps"])
+        if not self._moves_by_own_objective(number):
+            objective = Distillation(Grid(steps)) if stored["distilled"] else None
+        return replace(flow, steps=steps, objective=objective)
+
+
+def _frame(source: Any, target: Any, origins: Any = None, standardized: Any = False) -> Frame:
+    """From the nested lists that `load_data` gives. Format 1 has only the first two of each."""
+
+    def scaling(parts: list[Any]) -> Scaling:
+        end: Any = Scaling(*parts)
+        warp = end.warp and Warp(*end.warp[:2], end.warp[2] and Stretch(*end.warp[2]))
+        return end._replace(warp=warp, ties=end.ties and Ties(*end.ties))
+
+    return Frame(scaling(source), scaling(target), origins, bool(standardized))
 
 
 def _named_source(type: str, **settings: Any) -> Distribution:
@@ -179,19 +227,30 @@ def _round_tree(flow: Flow) -> dict[str, Any]:
     }
 
 
+def measured_again(run: Directory) -> list[dict[str, Any]]:
+    """Each round's record, with its flow measured anew on the stored held-out points."""
+    flows, floor = {k: run.flow(k) for k in run.rounds or [0]}, evaluate_floor(run.held_out)
+    return [flow.metrics[-1] | evaluate_flow(flow, run.held_out) | floor for flow in flows.values()]
+
+
 def load(
-    path: str | os.PathLike[str], round: int | None = None, *, model: nnx.Module | None = None
+    path: str | os.PathLike[str],
+    round: int | None = None,
+    *,
+    model: Any = None,
+    objective: Any = None,
 ) -> Flow:
     """Open a run directory at a round, by default the last. Nothing in it is executed.
 
-    A run of your own module needs a fresh instance of it as `model`, which is left unchanged.
+    A run of your own module needs a fresh instance of it as `model`, which is left unchanged. One
+    whose objective says how points move needs that `objective`.
     """
-    return Run(Path(path)).flow(round, model)
+    return Directory(Path(path)).flow(round, model, objective)
 
 
 def save(flow: Flow, path: str | os.PathLike[str]) -> None:
     """Write a flow from `fit` to a new directory, as round 0, for `load` to open."""
-    run = Run(Path(path))
+    run = Directory(Path(path))
     if not isinstance(flow.model, nnx.Module):
         raise InputError("only a flow whose model is an NNX module can be saved")
 

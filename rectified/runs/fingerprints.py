@@ -52,13 +52,17 @@ def describe(value: Any, depth: int = 0) -> Any:
         return [inner(item) for item in value]
     if isinstance(value, dict):
         return {str(key): inner(item) for key, item in value.items()}
+    if hasattr(value, "blocks") and hasattr(value, "block_size"):  # a coupling, known by its pairs
+        return name | {"checksum": digest(value.blocks(0, range(1)))}
     if is_dataclass(value):
         return name | {f.name: inner(getattr(value, f.name)) for f in fields(value) if f.compare}
     if isinstance(value, partial):
         return inner({"function": value.func, "arguments": value.args, **value.keywords})
     if inspect.isfunction(value):
         return name | inner(inspect.getclosurevars(value).nonlocals)
-    return name
+    if inspect.ismethod(value):
+        return name | {"of": inner(value.__self__)}
+    return name | inner({k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"})
 
 
 def first_difference(stored: Any, given: Any, name: str = "") -> str | None:

@@ -24,6 +24,8 @@ class TensorBoard:
     def __call__(self, record: dict[str, Any]) -> None:
         number, by_step = record.get("round", 0), "step" in record
         for name in record.keys() - {"kind", "round", "step", "steps"}:
+            if not isinstance(record[name], int | float):  # a column's name, or a baseline's row
+                continue
             tag = f"round_{number}/{name}" if by_step else f"held_out/{name}"
             self._writer.add_scalar(tag, record[name], record["step"] if by_step else number)
         self._writer.flush()

@@ -15,13 +15,14 @@ from matplotlib.figure import Figure
 from rectified import keys, viz
 from rectified.data.images import is_image
 from rectified.errors import InputError
+from rectified.evidence import verdict
+from rectified.evidence.evaluation import path_measures, where_straight
 from rectified.flows.flow import Flow
 from rectified.geometry import optimality
 from rectified.geometry.accuracy import ErrorCurve, solver_errors
 from rectified.geometry.straightness import Measures
-from rectified.reports.rounds import rounds_figure
-from rectified.training.evaluation import TITLES, about_source_mean
-from rectified.training.run import Run
+from rectified.runs.directory import Directory, measured_again
+from rectified.runs.figures import columns_figure, rounds_figure
 from rectified.viz.style import axes_or_new
 
 _POINTS = 1024
@@ -45,20 +46,27 @@ def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 class _Subject:
     """One run on the page. Its last flow is analysed if it can be rebuilt and is a true ODE."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Directory) -> None:
         self.run, self.name = run, str(run.path)
         self.settings = dict(_flattened(run.manifest["settings"] or {}))
         self.metrics = [record for record in run.records("round") if record["round"] in run.rounds]
         if not self.metrics:
             raise InputError(f"{run.path} has no evaluated round to report on")
-        self.flow: Flow | None = run.flow() if run.manifest["network"] else None
+        self.flow: Flow | None = run.flow() if run.is_self_contained else None
+        if self.flow and "two_sample" not in self.metrics[-1]:  # format 1 did not measure it
+            self.metrics = measured_again(run)
+        self.paths, self.samples, self.verdict = verdict.paths_table(self.metrics), None, ""
+        if "two_sample" in self.metrics[-1]:
+            self.samples, self.verdict = (
+                verdict.samples_table(self.metrics),
+                verdict.verdict(self.metrics),
+            )
 
     @cached_property
     def measures(self) -> Measures | None:
-        if self.flow is None or self.flow.distilled:
+        if self.flow is None or not self.flow.has_velocity:
             return None
-        held_out = self.run.held_out
-        return about_source_mean(self.flow, held_out, _POINTS)
+        return path_measures(self.flow, self.run.held_out, _POINTS)
 
     @cached_property
     def geometry(self) -> dict[str, str]:
@@ -78,6 +86,13 @@ class _Subject:
         return cells | {name: f"{100 * share:.2g}%" for name, share in shares.items()}
 
     @property
+    def columns(self) -> str | None:
+        stored = self.run.path / "columns.png"
+        if self.flow and len(self.flow.shape) == 1:
+            return _embedded(columns_figure(self.flow, self.run.held_out))
+        return _embedded(stored) if stored.exists() else None
+
+    @property
     def pictures(self) -> Iterator[tuple[str, str]]:
         stored = self.run.path / "trajectories.png"
         if self.flow or stored.exists():
@@ -86,7 +101,10 @@ class _Subject:
             caption = "Held-out points." + projected * int(
                 np.prod(shape) > 2 and not is_image(shape)
             )
-            yield _embedded(rounds_figure(self.run) if self.flow else stored), caption
+            if self.flow and self.flow.frame.is_warped:
+                caption += " Columns are standardised, since that is where the paths are straight."
+            drawn = self.flow and rounds_figure(self.run.held_out, self.run.rounds, self.run.flow)
+            yield _embedded(drawn or stored), caption
         if self.flow and is_image(self.flow.shape):
             real, figure = self.run.held_out.target.x, Figure(figsize=(12, 3))
             samples = self.flow.sample(keys.derive(0), 64)
@@ -130,10 +148,15 @@ def _in_detail(subjects: list[_Subject]) -> Figure:
                 linewidth=1.5,
             )
             solvers = ["euler"] if len(subjects) > 1 else ["euler", "midpoint", "rk4"]
-            warp = subject.flow.frame.outer_time
+            warp = where_straight(subject.flow, m.x0)[0].frame.outer_time
             found = solver_errors(m.velocity, m.x0, cond=m.cond, solvers=solvers, warp=warp)
             curves |= {f"{subject.name}, Euler": found["euler"]} if len(subjects) > 1 else found
-    losses.set(yscale="log", xlabel="optimiser step, round after round", ylabel="loss")
+    positive = all(line.get_ydata().min() > 0 for line in losses.lines)  # type: ignore[union-attr]
+    losses.set(
+        yscale="log" if positive else "linear",
+        xlabel="optimiser step, round after round",
+        ylabel="loss",
+    )
     bends.set(yscale="log", xlabel="$t$", ylabel="straightness by time")
     if curves:
         viz.plot_solver_errors(curves, ax=errors)
@@ -150,13 +173,12 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
     path = Path(runs[0]) / "report.html" if out is None else Path(out)
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"a report is an .html file, which {path} is not")
-    subjects = [_Subject(Run(Path(run))) for run in runs]
+    subjects = [_Subject(Directory(Path(run))) for run in runs]
     names = dict.fromkeys(name for subject in subjects for name in subject.settings)
     settings = {name: [s.settings.get(name, "") for s in subjects] for name in names}
-    templates = Environment(loader=PackageLoader("rectified.reports", "."), autoescape=True)
-    page = templates.get_template("page.html").render(
+    templates = Environment(loader=PackageLoader("rectified.runs", "."), autoescape=True)
+    page = templates.get_template("report.html").render(
         subjects=subjects,
-        titles=TITLES,
         by_round=_embedded(_by_round(subjects)),
         in_detail=_embedded(_in_detail(subjects)),
         measures=dict.fromkeys(name for subject in subjects for name in subject.geometry),

@@ -11,7 +11,8 @@ import numpy as np
 
 from rectified import hosts, keys
 from rectified.couplings.coupling import Given, describe_pairs
-from rectified.data.distributions import Distribution, draw_rows
+from rectified.couplings.renewal import Generated
+from rectified.data.distributions import draw_rows
 from rectified.data.writing import writing
 from rectified.errors import RunError
 from rectified.pairs import PairInfo, Pairs, concatenate
@@ -19,20 +20,33 @@ from rectified.pairs import PairInfo, Pairs, concatenate
 
 @dataclass
 class Pool:
-    """A coupling of the pairs in `shards` files. A `shared` folder is the same for all hosts."""
+    """A coupling of `generated` pairs, a file to a shard. A `shared` folder serves all hosts."""
 
-    source: Distribution
-    target: Distribution
+    generated: Generated
     folder: Path
-    shards: int
-    shared: bool = False
+    shared: bool
 
     block_size = Given.block_size
+
+    def __post_init__(self) -> None:
+        self.source, self.target = self.generated.source, self.generated.target
+        self.shards = len(self.generated)
+
+    def fill(self) -> None:
+        """Write the shards that are not on disk yet."""
+        for number in self._missing:
+            self.write(number, *self.generated.shard(number))
+        self._missing = []
+
+    def shard(self, number: int) -> tuple[Pairs, float]:
+        """As `Generated.shard`. A finished run has deleted its pairs, which are then made again."""
+        return self.generated.shard(number) if number in self._missing else self._read(number)
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"{shard}.npy"
 
-    def missing(self) -> list[int]:
+    @cached_property
+    def _missing(self) -> list[int]:
         """The shards that are not written yet, or not whole."""
 
         def is_whole(shard: int) -> bool:
@@ -74,7 +88,7 @@ class Pool:
     def _sizes(self) -> np.ndarray:
         return np.array([len(self._open(shard)) for shard in range(self.shards)])
 
-    def read(self, shard: int, rows: np.ndarray | None = None) -> tuple[Pairs, float]:
+    def _read(self, shard: int, rows: np.ndarray | None = None) -> tuple[Pairs, float]:
         """These rows of a shard, by default all, and its error."""
         records: Any = self._open(shard)
         rows = np.arange(len(records)) if rows is None else rows
@@ -85,7 +99,7 @@ class Pool:
         generator = keys.generator(keys.derive(seed, number))
         shard = generator.choice(self.shards, p=self._sizes / self._sizes.sum())
         rows = draw_rows(generator, np.arange(self._sizes[shard]), self.block_size)
-        pairs, error = self.read(shard, rows)
+        pairs, error = self._read(shard, rows)
         return pairs, describe_pairs(pairs, error)
 
     def blocks(self, seed: int, numbers: range) -> tuple[Pairs, PairInfo]:

@@ -1,0 +1,87 @@
+"""More points like a small table's own, so that a network cannot learn those by heart."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from rectified import keys
+from rectified.conditions import continuous_columns, is_continuous
+from rectified.data.distributions import Distribution, Empirical, as_empirical, point_shape
+from rectified.flows.frame import Scaling
+from rectified.keys import Key
+from rectified.pairs import Draw, take
+
+SMALL = 4096  # rows
+
+_NEIGHBOURS = 20
+_JITTER = 0.7  # the share of a neighbourhood's spread that is drawn anew
+_COPIES, _ROWS, _ELEMENTS = 64, 1 << 15, 1 << 23
+_SIGNS = np.array([1, -1] * 4) / 8**0.5
+
+
+def is_small(data: Distribution) -> bool:
+    """Whether a network could learn `data` by heart."""
+    return isinstance(data, Empirical) and len(data) <= SMALL
+
+
+def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Distribution:
+    """`data` with its levels spread out and, if it is small, each row jittered many times.
+
+    The noise has the covariance of a row's nearest neighbours in its class, and the row moves
+    toward their mean by as much as keeps their spread. So clusters and curves stay as they are.
+    """
+    jitter, generator = jitter and is_small(data), keys.generator(key)
+    if not jitter and not scaling.ties:
+        return data
+    d = point_shape(data)[0]
+    if not isinstance(data, Empirical) or len(data) * d > 4 * _ELEMENTS:
+        return _Spread(data, scaling)
+    n, (x, cond) = len(data), data[data.rows]
+    copies = max(1, min(_COPIES, min(_ROWS, _ELEMENTS // d) // n))
+    rows = np.tile(np.arange(n), copies)
+    spread = scaling.ties.spread if scaling.ties else lambda _, x: x
+    points, cond = spread(generator, x[rows]), take(cond, rows)
+    if jitter:
+        z = scaling.inward(points)
+        near = _neighbours(z[:n], take(cond, np.arange(n)), data)
+        drawn = near[rows[:, None], generator.integers(_NEIGHBOURS, size=(len(rows), len(_SIGNS)))]
+
+        def jittered(values: np.ndarray) -> np.ndarray:
+            centre = values[near].mean(axis=1)[rows]
+            noise = sum(sign * values[drawn[:, k]] for k, sign in enumerate(_SIGNS))
+            return centre + (1 - _JITTER**2) ** 0.5 * (values - centre) + _JITTER * noise
+
+        reach = np.inf if scaling.reach is None else scaling.reach
+        points = scaling.outward(jittered(z.clip(-reach, reach)).astype(np.float32))
+        cond = jax.tree.map(lambda leaf: jittered(leaf) if is_continuous(leaf) else leaf, cond)
+    return replace(data, x=points, cond=cond, rows=np.arange(len(rows)))
+
+
+def _neighbours(z: np.ndarray, cond: Any, data: Empirical) -> np.ndarray:
+    """`_NEIGHBOURS` rows for each row. In a small class they are fewer, and repeat."""
+    from sklearn.neighbors import NearestNeighbors  # slow to import
+
+    if (values := continuous_columns(cond)) is not None:
+        z = np.c_[z, (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-30)]
+    near = np.empty((len(z), _NEIGHBOURS), int)
+    classes = as_empirical(replace(data, x=z, cond=cond, rows=np.arange(len(z)))).classes
+    for rows in classes.values() or [np.arange(len(z))]:
+        counts = [k for k in (1, 2, 4, 5, 10, _NEIGHBOURS) if k <= max(len(rows) // 3, 1)]
+        search = NearestNeighbors(n_neighbors=counts[-1]).fit(z[rows])
+        found = rows[search.kneighbors(z[rows], return_distance=False)]
+        near[rows] = np.tile(found, _NEIGHBOURS // counts[-1])
+    return near
+
+
+class _Spread:
+    """Levels spread out as they are drawn, for data too large to copy."""
+
+    def __init__(self, data: Distribution, scaling: Scaling) -> None:
+        self._data, self._ties = data, scaling.ties
+
+    def sample(self, key: Key, n: int) -> Draw:
+        assert self._ties
+        x, cond = self._data.sample(key, n)
+        return Draw(self._ties.spread(keys.generator(keys.split(key)[0]), np.asarray(x)), cond)

@@ -1,0 +1,1 @@
+"""Whole methods, such as reflow, and their presets."""

@@ -1,0 +1,70 @@
+"""The user's two distributions, cut into what is trained on and what is held out."""
+
+from dataclasses import replace
+from typing import Any
+
+from rectified import keys
+from rectified.conditions import require_same_structure
+from rectified.data.distributions import (
+    Distribution,
+    Empirical,
+    as_distribution,
+    as_source_and_target,
+    point_shape,
+)
+from rectified.data.labels import class_names, numbered
+from rectified.data.points import aligned, column_names
+from rectified.errors import InputError
+from rectified.evidence.held_out import split_data
+from rectified.flows.flow import Flow
+from rectified.flows.frame import Frame
+from rectified.runs.fingerprints import describe_data
+
+
+class Ends:
+    """The `source` and the `target` to train on, with numbers for labels, and `held_out` points."""
+
+    def __init__(
+        self, source: Any, target: Any, cond: Any, source_cond: Any, validation: Any
+    ) -> None:
+        source, target = as_source_and_target(source, target, cond, source_cond)
+        self.class_names = class_names(source, target)
+        self._whole = [numbered(end, self.class_names) for end in (source, target)]
+        if not isinstance(validation, tuple) or hasattr(validation, "cond"):
+            validation = None, validation
+        if len(validation) != 2:
+            raise InputError("validation holds the source's points and the target's; None splits")
+        self._own = [
+            None if points is None else self._checked(points, end, name)
+            for points, end, name in zip(validation, self._whole, ("source", "target"), strict=True)
+        ]
+        self.source, self.target, self.held_out = split_data(*self._whole, self._own)  # type: ignore[call-arg, arg-type]
+        self.training = self.source, self.target
+        self.is_split = any(a is not b for a, b in zip(self.training, self._whole, strict=True))
+
+    def _checked(self, points: Any, end: Distribution, name: str) -> Distribution:
+        name, columns = f"the {name}'s validation data", column_names(end)
+        x, cond = points if isinstance(points, tuple) and len(points) == 2 else (points, None)
+        data = as_distribution(x, cond, name)
+        if isinstance(data, Empirical):
+            data = replace(data, x=aligned(data.x, data.columns, columns, name))
+        if point_shape(data) != point_shape(end):
+            raise InputError(f"{name} has shape {point_shape(data)}, not {point_shape(end)}")
+        have, need = (d.sample(keys.derive(0), 1).cond for d in (data, end))
+        if (have is None) != (need is None):
+            raise InputError(
+                f"{name} needs conditions if, and only if, training has: pass (x, cond)"
+            )
+        require_same_structure(have, need)
+        if end is self._whole[1] and isinstance(data, Empirical) and have is not None:
+            known = replace(Flow.between(None, end, end, Frame()), class_names=self.class_names)
+            known.encode(data.cond.astype(str) if self.class_names else data.cond, len(data.x))
+        return numbered(data, self.class_names)
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """The sizes and checksums of all the data."""
+        source, target = map(describe_data, self._whole)
+        target |= {"classes": self.class_names} if self.class_names else {}
+        validation = [None if own is None else describe_data(own) for own in self._own]
+        return {"source": source, "target": target, "validation": validation}

@@ -1,0 +1,91 @@
+"""The keywords of `reflow` that flags stand for, whether typed, in a file or in a preset."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from rectified.couplings.renewal import Renewal
+from rectified.couplings.semidiscrete import Semidiscrete
+from rectified.drivers.presets import starting_point
+from rectified.errors import InputError
+from rectified.flows.times import Grid
+from rectified.nets.catalogue import NETWORKS, options_of
+from rectified.options import (
+    FLAGS,
+    Fitting,
+    Later,
+    Network,
+    Renewing,
+    Schedule,
+    chosen,
+    flags_of,
+    require_among,
+)
+from rectified.ot.costs import Cost
+from rectified.ot.matchers import Exact, Independent, Sinkhorn
+from rectified.runs.directory import load
+
+
+def with_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Every flag's value."""
+    return {flag: entry.default for flag, entry in FLAGS.items()} | dict(flags)
+
+
+def refuse_idle_flags(flags: Mapping[str, Any], given: set[str]) -> None:
+    """Refuse any of the `given` flags that the others leave without effect."""
+    value, shaping = with_defaults(flags), {*flags_of(Network)} - {"network"}
+    coupling, network = value["coupling"], value["network"] or "mlp"
+    reflowing = {*flags_of(Renewing), *flags_of(Later), "reflow_share"}
+    first_fit = {"coupling", "block_size", "epsilon", "reuse", "times", "path", "loss"}
+    rules = [
+        (True, shaping - {*options_of(network)}, f"--network {network}"),
+        (coupling != "sinkhorn", {"epsilon"}, f"--coupling {coupling}"),
+        (coupling in ("independent", "semidiscrete"), {"block_size"}, "this coupling"),
+        (value["labels"] is None, {"source_labels", "cond_weight"}, "no --labels"),
+        ("steps" in flags, {"max_steps"}, "--steps"),
+        (value["rounds"] == 0, reflowing, "--rounds 0"),
+        (not value["repair"], {"repair_block_size"}, "--no-repair"),
+        (value["teacher"] is None, {"distill"}, "no --teacher"),
+        (value["teacher"] is not None, first_fit | shaping | {"network"}, "a --teacher"),
+        (value["distill"] is not None, {"reflow_times"}, "--distill"),
+    ]
+    for applies, idle, cause in rules:
+        if applies and idle & given:
+            raise InputError(f"--{min(idle & given).replace('_', '-')} has no effect with {cause}")
+
+
+def reflow_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say how to train, as opposed to what on. Flags that are not set give none."""
+    flags = {flag: value for flag, value in flags.items() if value is not None}
+    keywords = chosen(Schedule, flags) | chosen(Fitting, flags)
+    later = ({"loss": Later.loss} if "loss" in flags else {}) | chosen(Later, flags)
+    if later := later | ({"times": Grid(flags["distill"])} if "distill" in flags else {}):
+        keywords["later"] = later
+    if renewing := chosen(Renewing, flags):
+        keywords["renewal"] = Renewal(**renewing)
+    if "cond_weight" in flags:
+        keywords["cost"] = Cost(cond_weight=flags["cond_weight"])
+    if "teacher" in flags:
+        teacher = load(flags["teacher"])
+        return keywords | {"teacher": teacher, "model": teacher.model}
+    kind = flags.get("network")
+    shape = {name: flags[name] for name in options_of(kind or "mlp") if name in flags}
+    if kind or shape:
+        keywords |= {"model": partial(NETWORKS[kind], **shape)} if kind else {"network": shape}
+    if flags.get("coupling") == "semidiscrete":
+        return keywords | {"coupling": Semidiscrete()}
+    if "coupling" in flags:
+        sinkhorn = Sinkhorn(with_defaults(flags)["epsilon"])
+        matchers = {"independent": Independent(), "exact": Exact(), "sinkhorn": sinkhorn}
+        require_among([flags["coupling"]], matchers, "coupling has")
+        keywords["matcher"] = matchers[flags["coupling"]]
+    return keywords | ({"block_size": flags["block_size"]} if "block_size" in flags else {})
+
+
+def preset(name: str, **changes: Any) -> dict[str, Any]:
+    """A preset or TOML file as keywords: `rf.reflow(a, b, **rf.preset("monge", rounds=3))`.
+
+    `changes` are named like the flags of `rectified train`.
+    """
+    require_among(changes, FLAGS)
+    return reflow_keywords(starting_point(name) | changes)

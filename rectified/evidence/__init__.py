@@ -1,0 +1,1 @@
+"""How good a flow is, on points that its training never saw."""

@@ -1,0 +1,67 @@
+"""The points that training never sees."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rectified import keys
+from rectified.data.distributions import (
+    Distribution,
+    Empirical,
+    hold_out,
+    point_shape,
+    representative,
+    sample_given,
+)
+from rectified.pairs import Draw
+
+_POINTS = 2048
+_ELEMENTS = 1 << 18  # large points go with large networks, which are slow to evaluate
+_KEY = keys.derive(0, 0)  # not the run's seed, so that seeds are compared on the same points
+
+
+class HeldOut(NamedTuple):
+    """Equally many held-out sources and targets, and other true targets, all with one `cond`.
+
+    `training` holds the targets that a flow could have copied, if they are a data set.
+    """
+
+    source: Draw
+    target: Draw
+    reference: Draw
+    training: Draw | None = None
+
+
+def split_data(
+    source: Distribution, target: Distribution, validation: list[Any]
+) -> tuple[Distribution, Distribution, HeldOut]:
+    """The source and the target to train on, and the points to evaluate on.
+
+    An end for which `validation` has points of the user's is trained on whole.
+    """
+    *split_keys, source_key, target_key, reference_key = keys.split(_KEY, 5)
+    most = int(np.clip(_ELEMENTS // np.prod(point_shape(target)), _POINTS // 8, _POINTS))
+    (source, spare_source), (target, spare_target) = (
+        hold_out(end, key, most) if own is None else (end, own)
+        for end, key, own in zip((source, target), split_keys, validation, strict=True)
+    )
+    n = min([most, *(len(s) for s in (spare_source, spare_target) if isinstance(s, Empirical))])
+    targets = spare_target.sample(target_key, n)
+    if isinstance(spare_source, Empirical) and isinstance(source, Empirical):
+        spare_source = _with_every_class(spare_source, source)
+    starts = sample_given(spare_source, source_key, n, targets.cond)
+    reference = sample_given(target, reference_key, n, targets.cond)
+    training = representative(target, 1 << 15, 1 << 21) if isinstance(target, Empirical) else None
+    return source, target, jax.device_get(HeldOut(starts, targets, reference, training))
+
+
+def _with_every_class(spare: Empirical, training: Empirical) -> Empirical:
+    """A class too rare to have a held-out source point borrows its training points."""
+    rare = [rows for label, rows in training.classes.items() if label not in spare.classes]
+    if not rare:
+        return spare
+    parts = spare[spare.rows], training[np.concatenate(rare)]
+    x, cond = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    return replace(spare, x=x, cond=cond, rows=np.arange(len(x)))

@@ -1,0 +1,1 @@
+"""What is learnt from pairs, with one method to a file."""

@@ -1,0 +1,31 @@
+"""What an objective is."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+
+from rectified.pairs import Pairs
+
+
+class Objective(Protocol):
+    """What is learnt from a batch of pairs. A plain function will do.
+
+    It works in the frame's coordinates, under `jit`, and draws its own times and noise. By default
+    the trained network is taken for a velocity `(t, x, cond=None)`. An objective whose network is
+    something else says how points move, with any of these attributes:
+
+    Attributes:
+        advance: `(model, start, stop, x, cond) -> x`, one forward step, with a time for each point.
+        velocity: `(model, t, x, cond) -> v`, for inverses, likelihoods and other solvers.
+        steps: The only number of steps for which the network is trained.
+    """
+
+    def __call__(
+        self, model: Any, average: Any, key: jax.Array, pairs: Pairs, /
+    ) -> tuple[jax.Array, Mapping[str, Any]]:
+        """The scalar to minimise, and other scalars to log.
+
+        `average` is the model with its averaged weights, in evaluation mode and without gradients.
+        """
+        ...

@@ -1,1 +1,0 @@
-"""Figures and pages drawn from run directories: where training meets `viz`."""

@@ -1,0 +1,215 @@
+"""A run in progress: all that the driver leaves to disks, hosts and pictures."""
+
+import json
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rectified import hosts
+from rectified.couplings.semidiscrete import Potentials, SemidiscreteCoupling
+from rectified.data.writing import writing
+from rectified.errors import RunError
+from rectified.flows.flow import Flow
+from rectified.memory import require_room
+from rectified.runs.directory import FORMAT, Directory
+from rectified.runs.fingerprints import first_difference
+from rectified.runs.pool import Pool
+from rectified.runs.progress import Progress
+from rectified.runs.storage import load_data, save_data
+from rectified.training.fit import Callback, Hook
+from rectified.training.stopping import KeepBest
+
+_LOCK = ".lock"
+
+
+class Run:
+    """A run without a directory. It keeps only its generated pairs, in a temporary `folder`."""
+
+    _is_shared = False
+
+    def __init__(self, folder: Path, plan: Any, callback: Callback | None) -> None:
+        self._folder, self._plan, self._callback = folder, plan, callback
+        self._metrics: tuple[dict[str, Any], ...] = ()
+        self._pool: Pool | None = None
+        self.finished: list[int] = []
+
+    def keep(self, round: int, pairs: Any) -> Any:
+        """The coupling of a round. What is costly to compute of it is computed once, and stored."""
+        self._began = time.perf_counter()
+        if round == 0:
+            return pairs
+        old, pool = self._pool, Pool(pairs, self._folder / "pairs" / str(round), self._is_shared)
+        if round not in self.finished:
+            pool.fill()
+            if old:
+                old.remove()
+        self._pool = pool
+        return pool
+
+    def flow(self, round: int) -> Flow:
+        """The result of a finished round."""
+        raise NotImplementedError
+
+    @contextmanager
+    def fitting(
+        self, round: int, best: KeepBest, hooks: Sequence[Hook]
+    ) -> Iterator[dict[str, Any]]:
+        """The keywords of `fit` that log, watch and checkpoint a round."""
+        yield {"callback": partial(self._report, "step", round), "hooks": [best, *hooks]}
+
+    def finish(self, round: int, flow: Flow, measured: dict[str, Any]) -> Flow:
+        """Record a round, and return its flow with the measures of all rounds so far."""
+        measured = measured | {"seconds": time.perf_counter() - self._began}
+        self._metrics += (hosts.once(partial(self._report, "round", round, measured)),)
+        return replace(flow, metrics=self._metrics)
+
+    def _report(self, kind: str, round: int, values: dict[str, Any]) -> dict[str, Any]:
+        record = {**values, "kind": kind, "round": round}
+        self._log(record)
+        if self._callback:
+            self._callback(record)
+        return record
+
+    def _log(self, record: dict[str, Any]) -> None:
+        pass
+
+    def _require_disk(self) -> None:
+        plan, rounds = self._plan, self._plan.rounds[-1]
+        if rounds and rounds not in self.finished:
+            pairs = plan.parts.renewal.size(*plan.ends.training) * min(rounds, 2)
+            written = sum(path.stat().st_size for path in self._folder.glob("pairs/*/*"))
+            require_room(
+                8 * pairs * math.prod(plan.untrained.shape),
+                f"the generated pairs in {self._folder}",
+                "ask for fewer pairs, or put the run on a larger disk",
+                shutil.disk_usage(self._folder).free + written,
+            )
+
+    def close(self) -> None:
+        """Remove the last round's pairs."""
+        if self._pool:
+            self._pool.remove()
+
+
+class StoredRun(Run):
+    """A run in a directory, which can stop anywhere and go on from there."""
+
+    _is_shared = True
+
+    def __init__(self, folder: Path, plan: Any, callback: Callback | None) -> None:
+        super().__init__(folder, plan, callback)
+        self._directory = Directory(folder)
+        self.finished = hosts.once(lambda: self._directory.rounds)
+
+    def keep(self, round: int, pairs: Any) -> Any:
+        pairs, path = super().keep(round, pairs), self._folder / "potentials.npz"
+        if isinstance(pairs, SemidiscreteCoupling) and round not in self.finished:
+            if hosts.once(path.exists):
+                pairs.solution = Potentials(*load_data(path))
+            else:
+                hosts.once(partial(save_data, path, pairs.solution))
+        return pairs
+
+    def flow(self, round: int) -> Flow:
+        untrained, objective = self._plan.untrained, self._plan.objective(round)
+        stored = self._directory.flow(round, untrained.model, objective)
+        self._metrics = stored.metrics
+        return replace(stored, source=untrained.source)
+
+    @contextmanager
+    def fitting(
+        self, round: int, best: KeepBest, hooks: Sequence[Hook]
+    ) -> Iterator[dict[str, Any]]:
+        with (
+            super().fitting(round, best, hooks) as keywords,
+            Progress(self._directory, round, best.memory) as progress,
+        ):
+            yield keywords | {"checkpoints": progress}
+
+    def finish(self, round: int, flow: Flow, measured: dict[str, Any]) -> Flow:
+        flow = super().finish(round, flow, measured)
+        self._directory.write_round(round, flow)
+        hosts.once(lambda: shutil.rmtree(self._folder / "progress", ignore_errors=True))
+        return flow
+
+    def _log(self, record: dict[str, Any]) -> None:
+        self._directory.log(record)
+
+    def close(self) -> None:
+        """Also draw the run's figure."""
+        super().close()
+        hosts.once(self._draw)
+
+    def _draw(self) -> None:
+        from rectified.runs.figures import columns_figure, rounds_figure  # slow to import
+
+        rounds = [k for k in self._directory.rounds if k in self._plan.rounds]
+        directory, held_out = self._directory, self._plan.ends.held_out
+        figures = {"trajectories": rounds_figure(held_out, rounds, self.flow)}
+        if len(directory.manifest["shape"]) == 1 and not directory.is_self_contained:
+            figures["columns"] = columns_figure(self.flow(rounds[-1]), held_out)  # no report could
+        for name, figure in figures.items():
+            with writing(self._folder / f"{name}.png") as file:
+                figure.savefig(file, format="png", dpi=130, bbox_inches="tight")
+
+
+@contextmanager
+def open_run(
+    out: str | os.PathLike[str] | None, plan: Any, callback: Callback | None
+) -> Iterator[Run]:
+    """Create a run, or reopen one with the same settings, as its only writer."""
+    with ExitStack() as stack:
+        if out is None:
+            run = Run(Path(stack.enter_context(TemporaryDirectory())), plan, callback)
+        else:
+            path, settings = Path(out), json.loads(json.dumps(plan.fingerprint))
+            if difference := first_difference(hosts.once(lambda: settings), settings):
+                raise RunError(f"this process's settings are not the first one's: {difference}")
+            hosts.once(lambda: stack.enter_context(_locked(path)) and None)
+            hosts.once(lambda: _prepare(Directory(path), plan, settings))
+            run = StoredRun(path, plan, callback)
+        hosts.once(run._require_disk)
+        yield run
+        run.close()
+
+
+def _locked(path: Path) -> Any:
+    directory, is_new = Directory(path), not (path / "run.json").exists()
+    others = {entry.name for entry in path.glob("*")} - {_LOCK, "run.json.partial"}
+    if path.is_file() or (is_new and others):
+        raise RunError(f"{path} is neither empty nor a run directory, and is left as it is")
+    if not is_new and directory.manifest["rectified_format"] < FORMAT:
+        raise RunError(
+            f"{path} was trained by rectified 0.1, whose training differs: it still loads and "
+            "samples, and can be the teacher of a run in a new directory"
+        )
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(path / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise RunError(f"another process is writing to {path}") from None
+
+
+def _prepare(directory: Directory, plan: Any, settings: Any) -> None:
+    path, has_learnt = directory.path, directory.rounds or any(directory.path.glob("progress/*/*"))
+    if has_learnt or (path / "data.npz").exists():
+        if not (difference := first_difference(directory.manifest["settings"], settings)):
+            return
+        if has_learnt:
+            raise RunError(f"{path} holds another run ({difference}): choose a new directory")
+    # Nothing was learnt yet, so other settings may take the directory over.
+    for name in ("data.npz", "potentials.npz"):
+        (path / name).unlink(missing_ok=True)
+    shutil.rmtree(path / "pairs", ignore_errors=True)
+    directory.write_manifest(plan.untrained, settings)
+    Directory(path).write_data(plan.untrained, plan.ends.held_out)

@@ -1,0 +1,125 @@
+"""Watching held-out points during a fit, to end it in time and to keep its best weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from rectified import keys
+from rectified.data.distributions import Normal
+from rectified.errors import SolverError
+from rectified.evidence.held_out import HeldOut
+from rectified.evidence.samples import discrepancy
+from rectified.flows.flow import Flow
+from rectified.pairs import take
+from rectified.training.step import State
+
+_POINTS = 1024
+_RK4_STEPS = 6
+_EXACT_DERIVATIVES = 4096
+_SURE = 2.5  # standard errors
+_NATS = 0.1  # a loss of likelihood that counts however few the points
+
+
+class KeepBest:
+    """A hook that scores the averaged weights on held-out points, at doubling intervals.
+
+    Later weights are kept unless they are clearly worse than the best so far, which at first is the
+    flow `before` the fit. The fit ends once the kept weights are old.
+
+    Args:
+        before: The flow that the fit starts from.
+        objective: That of the fit.
+        held_out: The points.
+        steps: How many steps samples take, or `None` for a first fit, which is solved accurately.
+            From noise to a table, that is scored by its likelihood.
+        competes: Whether `before` may be the result.
+        is_favoured: Whether `before` stays unless the fit is clearly better.
+        watches: Without this, the fit runs to its end, and only its last weights are scored.
+    """
+
+    def __init__(
+        self,
+        before: Flow,
+        objective: Any,
+        held_out: HeldOut,
+        steps: int | None,
+        *,
+        competes: bool,
+        is_favoured: bool,
+        watches: bool,
+    ) -> None:
+        self._before, self._flow = before, replace(before, objective=objective)
+        self._flow = replace(self._flow, steps=getattr(objective, "steps", None) or steps or 100)
+        self._steps, self._is_favoured, self._watches = steps, is_favoured, watches
+        self._is_idle = not (competes or watches)
+        rows = np.arange(min(len(held_out.source.x), _POINTS))
+        self._x0, (self._x1, self._cond) = held_out.source.x[rows], take(held_out.target, rows)
+        self._by_likelihood = (
+            steps is None
+            and isinstance(before.source, Normal)
+            and len(before.shape) == 1
+            and self._flow.has_velocity
+        )
+        self.memory: dict[str, Any] = {
+            "weights": jax.tree.map(_as_trained, nnx.state(before.model)),
+            "scores": self._scores(before.model) if competes else np.full(len(rows), np.inf),
+            "kept": np.array(0),
+            "checked": np.array(0),
+        }
+        """All that a checkpoint must hold for the hook to go on as it would have."""
+
+    def __call__(self, state: State, record: dict[str, Any]) -> bool:
+        step, steps, memory = record["step"], record["steps"], self.memory
+        is_due = step >= min(max(2 * memory["checked"], 50), memory["checked"] + steps / 3)
+        if self._is_idle or not (step == steps or (self._watches and is_due)):
+            return False
+        model = state.model
+        scores, memory["checked"] = self._scores(model), np.array(step)
+        if self._is_acceptable(scores):
+            memory["weights"], memory["kept"] = nnx.state(model), np.array(step)
+            memory["scores"] = min(memory["scores"], scores, key=np.mean)
+        return self._watches and step >= max(4 * memory["kept"], steps / 3)
+
+    def result(self, last: Flow) -> tuple[Flow, dict[str, int]]:
+        """The flow to keep, given the one that the fit ended with, and when it was reached."""
+        if self._is_idle:
+            return replace(self._flow, model=last.model), {}
+        kept, checked = int(self.memory["kept"]), int(self.memory["checked"])
+        record = {"trained_steps": checked, "kept_step": kept}
+        if not kept and np.isfinite(self.memory["scores"]).all():
+            return self._before, record
+        if kept:
+            nnx.update(last.model, jax.device_put(self.memory["weights"]))
+        return replace(self._flow, model=last.model), record
+
+    def _is_acceptable(self, scores: np.ndarray) -> bool:
+        best = self.memory["scores"]
+        if not np.isfinite(scores + best).all():
+            return bool(np.isfinite(scores).all())
+        loss, doubt = np.mean(scores - best), _SURE * np.std(scores - best) / len(best) ** 0.5
+        if self._is_favoured and not self.memory["kept"]:
+            return loss < -doubt
+        return loss <= (min(doubt, _NATS) if self._by_likelihood else doubt) or len(best) == 1
+
+    def _scores(self, model: nnx.Module) -> np.ndarray:
+        """One for each point; lower is better."""
+        flow, x1 = replace(self._flow, model=model), self._x1
+        solving = flow.accurately(_RK4_STEPS) if self._steps is None else {}
+        try:
+            if self._by_likelihood:
+                key = None if x1.size <= _EXACT_DERIVATIVES else keys.derive(0)
+                density: Callable[..., Any] = flow.log_likelihood
+                return -np.asarray(density(x1, cond=self._cond, key=key, **solving), float)
+            return discrepancy(flow.solve(self._x0, cond=self._cond, **solving).x1, x1, self._cond)
+        except SolverError:  # the paths of held-out points diverge
+            return np.full(len(x1), np.inf)
+
+
+def _as_trained(leaf: Any) -> Any:
+    """Training keeps weights in float32 at least, and a checkpoint is read into this shape."""
+    is_float = jax.dtypes.issubdtype(leaf.dtype, np.floating)
+    return leaf.astype(np.float32) if is_float and leaf.dtype.itemsize < 4 else leaf
