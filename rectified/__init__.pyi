@@ -24,7 +24,7 @@ from .data.toys import (
     SCurve as SCurve,
 )
 from .drivers.flags import preset as preset
-from .drivers.plan import Parts as Parts
+from .drivers.parts import Parts as Parts
 from .drivers.reflow import distill as distill, reflow as reflow
 from .errors import (
     InputError as InputError,

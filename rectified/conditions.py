@@ -54,8 +54,9 @@ def label_columns(cond: Any) -> Array | None:
     return _columns([leaf for leaf in jax.tree.leaves(cond) if not is_continuous(leaf)])
 
 
-def rows_by_class(labels: np.ndarray) -> dict[tuple[Any, ...], np.ndarray]:
+def rows_by_class(labels: Array) -> dict[tuple[Any, ...], np.ndarray]:
     """The rows of each class in `label_columns`, in their own order."""
+    labels = np.asarray(labels)
     order = np.lexsort(labels.T)
     starts = np.flatnonzero((labels[order[1:]] != labels[order[:-1]]).any(axis=1)) + 1
     return {tuple(labels[rows[0]].tolist()): rows for rows in np.split(order, starts)}

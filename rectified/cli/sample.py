@@ -43,7 +43,9 @@ def _given_points(flow: rf.Flow, config: Sample, path: Path) -> tuple[Any, Any, 
     data = files.select(contents, label, columns, config.ignore)
     require_room(16 * math.prod(data.x.shape), f"the points in {path}", "carry them in parts")
     renamed = config.columns and not {*config.columns} & {*flow.columns}  # so taken in order
-    x = aligned(data[data.rows].x, () if renamed else data.columns, flow.columns, str(path))
+    x = aligned(
+        np.asarray(data[data.rows].x), () if renamed else data.columns, flow.columns, str(path)
+    )
     cond = _as_trained(flow, data.cond) if label else _condition(flow, config.label, len(x))
     return x, cond, flow.columns or data.columns
 

@@ -51,7 +51,8 @@ def _ends(config: Files, target_name: str) -> tuple[Any, Any, Any]:
     known = {name for contents in (starts, ends) if contents for name in contents.arrays}
     if unknown := sorted({*config.columns, *config.ignore} - known):
         raise InputError(f"neither the source nor the target has a column {unknown[0]!r}")
-    source, target = rf.TOYS.get(config.source), rf.TOYS.get(target_name)
+    source: Any = rf.TOYS.get(config.source)
+    target: Any = rf.TOYS.get(target_name)
     if starts:
         source = select(starts, source_labels, config.columns, config.ignore)
     if ends:
@@ -85,7 +86,7 @@ def train(flags: dict[str, Any], given: set[str]) -> None:
                 tasks[number] = bars.add_task(f"round {number}", total=record["steps"], note="")
             bars.update(tasks[number], completed=record["step"], note=f"loss {record['loss']:.3g}")
 
-    settings = reflow_keywords(flags) | {"callback": show}
+    settings: Any = reflow_keywords(flags) | {"callback": show}
     source, target, settings["validation"] = _ends(config, config.target)
     teacher = settings.get("teacher")
     if teacher and source is None and not isinstance(teacher.source, rf.Normal):

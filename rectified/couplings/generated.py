@@ -13,7 +13,7 @@ from rectified.errors import InputError
 from rectified.flows.flow import Flow
 from rectified.flows.framing import NARROW
 from rectified.flows.moments import bulk_rows
-from rectified.flows.solvers import Solver
+from rectified.flows.solvers import SolverLike
 from rectified.keys import Key
 from rectified.ot.costs import Cost, as_cost
 from rectified.ot.matchers import Exact, Matcher
@@ -46,7 +46,7 @@ def generate_pairs(
     *,
     backward: float = 0.5,
     steps: int = 16,
-    solver: Solver | str = "rk4",
+    solver: SolverLike = "rk4",
 ) -> Pairs:
     """Up to `n` pairs that `flow` joins, in random order.
 
@@ -56,7 +56,7 @@ def generate_pairs(
     """
     source_key, cond_key, target_key, order_key = keys.split(key, 4)
     (forth, back), parts = pair_counts(source, target, n, backward), []
-    solving = flow.accurately(steps) | ({"solver": solver} if flow.has_velocity else {})
+    solving: Any = flow.accurately(steps) | ({"solver": solver} if flow.has_velocity else {})
 
     def ends(x: Any, cond: Any, inverse: bool) -> tuple[np.ndarray, np.ndarray]:
         x = np.asarray(x, np.promote_types(x.dtype, np.float32))

@@ -85,9 +85,9 @@ class SemidiscreteCoupling:
                 "semidiscrete pairing takes the squared distance, of features if need be"
             )
         self._data = self.target[self.target.rows]
-        self._conditions = continuous_columns(self._cost.matched(self._data.cond))
+        self._conditions: Any = continuous_columns(self._cost.matched(self._data.cond))
         probe = self._features(self.source.sample(keys.derive(0), self.block_size).x, 0)
-        self._cond_weight = (
+        self._cond_weight = float(
             self._cost.cond_weight * joint_radius(probe, self._features(self._data.x, 1)) ** 2
         )
         points = self._coordinates(self._data, 1)

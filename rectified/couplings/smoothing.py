@@ -1,7 +1,7 @@
 """More points like a small table's own, so that a network cannot learn those by heart."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ _COPIES, _ROWS, _ELEMENTS = 64, 1 << 15, 1 << 23
 _SIGNS = np.array([1, -1] * 4) / 8**0.5
 
 
-def is_small(data: Distribution) -> bool:
+def is_small(data: Distribution) -> TypeGuard[Empirical]:
     """Whether a network could learn `data` by heart."""
     return isinstance(data, Empirical) and len(data) <= SMALL
 

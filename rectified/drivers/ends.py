@@ -8,8 +8,10 @@ from rectified.conditions import require_same_structure
 from rectified.data.distributions import (
     Distribution,
     Empirical,
+    Normal,
     as_distribution,
     as_source_and_target,
+    is_table,
     point_shape,
 )
 from rectified.data.labels import class_names, numbered
@@ -22,7 +24,7 @@ from rectified.runs.fingerprints import describe_data
 
 
 class Ends:
-    """The `source` and the `target` to train on, with numbers for labels, and `held_out` points."""
+    """The source and the target for `training`, with numbers for labels, and `held_out` points."""
 
     def __init__(
         self, source: Any, target: Any, cond: Any, source_cond: Any, validation: Any
@@ -38,8 +40,10 @@ class Ends:
             None if points is None else self._checked(points, end, name)
             for points, end, name in zip(validation, self._whole, ("source", "target"), strict=True)
         ]
-        self.source, self.target, self.held_out = split_data(*self._whole, self._own)  # type: ignore[call-arg, arg-type]
-        self.training = self.source, self.target
+        source, target, self.held_out = split_data(self._whole[0], self._whole[1], self._own)
+        self.training = source, target
+        self.is_table = is_table(target)
+        self.has_noise = isinstance(source, Normal) != isinstance(target, Normal)
         self.is_split = any(a is not b for a, b in zip(self.training, self._whole, strict=True))
 
     def _checked(self, points: Any, end: Distribution, name: str) -> Distribution:

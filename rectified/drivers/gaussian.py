@@ -39,13 +39,9 @@ class GaussianSolution:
     def plain(cls, source: Distribution, target: Distribution, frame: Frame) -> "GaussianSolution":
         """The one that anybody would fit: in the columns as they are, and not warped."""
         encodings = encodings_of(representative(target, _FITTED_ROWS).cond)
-        ends = (end._replace(warp=None, ties=None) for end in frame[:2])
-        return cls(
-            source,
-            target,
-            Frame(*ends, standardized=frame.standardized or frame.is_warped),
-            encodings,
-        )
+        a, b = (end._replace(warp=None, ties=None) for end in frame[:2])
+        plain = Frame(a, b, standardized=frame.standardized or frame.is_warped)
+        return cls(source, target, plain, encodings)
 
     def _features(self, cond: Any, n: int) -> np.ndarray:
         return feature_matrix(self.encodings, self.frame.centred(cond), n)
@@ -75,8 +71,7 @@ class GaussianSolution:
     def begun(self, model: MLP) -> MLP:
         """A copy of an untrained network whose velocity is that of this map."""
         model = nnx.clone(model)
-        # A warp has made the table white, which leaves only the conditions' share to the map.
-        if (self.encodings or not self.frame.is_warped) and self.map is not None:
+        if self.map is not None:
             model.start = GaussianStart(*self.map[:2], *self.map.stretch)
         return model
 

@@ -92,6 +92,28 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def with_table_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `reflow`, with those that suit its own network between noise and a table.
+
+    There the network has to make every fold of the data from nothing, which needs more depth and a
+    stronger optimiser than correcting a map does.
+    """
+    usual: dict[str, Any] = {"optimizer": "soap", "batch_size": 512}
+    later: dict[str, Any] = (
+        {}
+        if {"loss", "objective"} & {*options, *(options.get("later") or ())}
+        else {"loss": "pseudo-huber"}
+    )
+    if not {"optimizer", "learning_rate"} & {*options, *(options.get("later") or ())}:
+        usual, later = usual | {"learning_rate": 1.5e-2}, later | {"learning_rate": 5e-3}
+    if "steps" not in options:
+        usual |= {"max_steps": 8000, "reflow_share": 0.25}
+    if all(options.get(name) is None for name in ("coupling", "matcher", "block_size", "teacher")):
+        usual |= {"block_size": 2048, "reuse": 4}
+    nested: dict[str, Any] = {"network": {"depth": 4}, "later": later}
+    return usual | options | {k: v | dict(options.get(k) or {}) for k, v in nested.items()}
+
+
 def starting_point(name: str) -> dict[str, Any]:
     """The flags of a preset or a TOML file. Paths in a file are relative to that file."""
     if name in PRESETS:
@@ -109,9 +131,10 @@ def starting_point(name: str) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in written.items()}
     require_among(values, FLAGS, f"{name} has")
     beside = Path(name).parent
+    kinds: dict[str, Any] = {flag: entry.type for flag, entry in FLAGS.items()}
     for flag, value in values.items():
         try:
-            values[flag] = value = TypeAdapter(FLAGS[flag].type).validate_python(value)
+            values[flag] = value = TypeAdapter(kinds[flag]).validate_python(value)
         except ValidationError as error:
             raise InputError(f"{name}: {flag}: {error.errors()[0]['msg']}") from None
         if isinstance(value, Path):

@@ -45,14 +45,16 @@ def reflow(
     flow, pairs = plan.untrained, plan.coupling
     with open_run(out, plan, callback) as run:
         for k in plan.rounds:
-            pairs = run.keep(k, pairs if k == 0 else plan.pairs(k, flow, pairs))
+            pairs = pairs if k == 0 else run.keep(k, plan.pairs(k, flow, old=pairs))
             if k in run.finished:
                 flow = run.flow(k)
-                continue
-            best = plan.keep_best(k, flow)
-            with run.fitting(k, best, hooks) as watched:
-                flow, kept = best.result(fit(flow.model, pairs, **plan.recipe(k), **watched))
-                flow = run.finish(k, flow, plan.evaluate(flow) | kept)
+            elif plan.is_settled(flow):  # the Gaussian map won, and is straight and optimal
+                flow = run.finish(k, flow, flow.metrics[-1] | {"trained_steps": 0})
+            else:
+                best = plan.keep_best(k, flow)
+                with run.fitting(k, pairs, best, hooks) as watched:
+                    flow, kept = best.result(fit(flow.model, pairs, **plan.recipe(k), **watched))
+                    flow = run.finish(k, flow, plan.evaluate(flow) | kept)
     return flow
 
 

@@ -19,7 +19,7 @@ from rectified.flows.frame import Frame, Scaling, outer_velocity
 from rectified.flows.guidance import guide
 from rectified.flows.likelihood import log_likelihood, standard_normal_log_density
 from rectified.flows.schema import Schema
-from rectified.flows.solvers import Solution, SolverLike, Steps, integrate, require_solved
+from rectified.flows.solvers import Solution, SolverLike, Steps, integrate
 from rectified.flows.stepping import bound, jump
 from rectified.flows.velocity import Velocity, as_pytree
 from rectified.keys import Key
@@ -133,7 +133,8 @@ class Flow:
         `cond` has a row per point, or is one label for all. The rest is as in `integrate`.
         """
         x1 = self.solve(x, steps=steps, cond=cond, solver=solver, inverse=inverse).x1
-        return x1 if np.ndim(steps) else self.as_data(x1, end=int(not inverse))
+        is_whole_way = steps is None or np.ndim(steps) == 0
+        return self.as_data(x1, end=int(not inverse)) if is_whole_way else x1
 
     def as_data(self, x: Any, end: int = 1) -> Any:
         """Points at the source (`end` 0) or the target, with that data's range and levels."""
@@ -161,14 +162,14 @@ class Flow:
             grid = self.steps if forward else Flow.steps
         if self.distilled and not (forward and np.array_equal(grid, self.steps)):
             raise InputError(f"this flow was distilled: it takes {self.steps} forward Euler steps")
-        points, start = self.schema.points(x), float(inverse)
+        points = self.schema.points(x)
+        start: Any = float(inverse)
         if np.ndim(grid):
             grid = as_array(grid)
             start, grid = grid[-1 if inverse else 0], self.frame.inner_time(grid)
         z, cond = self._inward(points, start), self.frame.centred(self.encode(cond, len(points)))
         if forward and hasattr(self.objective, "advance"):
             inner = jump(bound(self.objective.advance, self.model), z, grid, cond, trajectory)
-            require_solved(inner.x1, solver)
         else:
             options: Any = {"solver": solver, "inverse": inverse, "trajectory": trajectory}
             inner = integrate(

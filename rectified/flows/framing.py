@@ -49,7 +49,7 @@ def frame_of(source: Distribution, target: Distribution, standardize: bool = Fal
 
 def typical_rows(draw: Draw) -> np.ndarray:
     """The rows that are no outliers. A class that lies far out as a whole is none."""
-    rows = bulk_rows(draw.x.reshape(len(draw.x), -1).astype(float))
+    rows = bulk_rows(np.asarray(draw.x, float).reshape(len(draw.x), -1))
     for members in _classes(draw):
         rows[members] |= rows[members].mean() < 0.5
     return rows
@@ -75,7 +75,7 @@ def _within_reach(scaling: Scaling, x: Any, bulk: Any) -> Scaling:
 
 
 def _warped(draw: Draw, standardize: bool) -> Scaling:
-    tied, rows = draw.x.astype(float), typical_rows(draw)
+    tied, rows = np.asarray(draw.x, float), typical_rows(draw)
     ties = Ties.of(tied)
     x = ties.spread(keys.generator(keys.derive(0)), tied) if ties else tied
     spreads = x[rows].std(axis=0)

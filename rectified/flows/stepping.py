@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import Partial
 
-from rectified.flows.solvers import Solution, time_grid
+from rectified.flows.solvers import SOLVERS, Solution, require_solved, time_grid
 from rectified.flows.velocity import as_pytree, run
 from rectified.shapes import require_shape
 
@@ -51,4 +51,5 @@ def jump(advance: Any, x0: Any, steps: Any, cond: Any, trajectory: bool) -> Solu
     """`integrate`, with each step taken by `advance(start, stop, x, cond)`."""
     times = time_grid(steps)
     x1, path = run(_jump, advance, x0, cond, times, trajectory)
+    require_solved(x1, SOLVERS["euler"])
     return Solution(x1, path.swapaxes(0, 1) if trajectory else None, times, len(times) - 1)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rectified.devices import namespace
+from rectified.devices import Array, namespace
 
 _MAX_LEVELS = 512
 _UNSEEN = 0.05  # a column is discrete if a new row is less likely than this to bring a new value
@@ -71,7 +71,7 @@ class Ties(NamedTuple):
 
         return by_column(column, x, *self).astype(x.dtype)
 
-    def spread(self, generator: np.random.Generator, x: np.ndarray) -> np.ndarray:
+    def spread(self, generator: np.random.Generator, x: Array) -> np.ndarray:
         """Each level becomes a uniform draw from its interval."""
 
         def column(_: Any, x: Any, low: Any, high: Any) -> Any:

@@ -8,7 +8,7 @@ from rectified.devices import namespace
 from rectified.flows.moments import MAX_MIXED_COLUMNS, Stretch, covariance
 from rectified.flows.ties import by_column, is_common
 
-_MISFIT = 2.5  # standard errors by which a column's distribution may be off between knots
+_THIN = 0.3  # a direction with less spread is widened to this, or solving for it would be stiff
 _GRID = np.linspace(-4.5, 4.5, 145)
 # Beyond the grid, values grow exponentially with the score, which brings outliers close.
 _BEYOND = np.arange(1.0, 21.0)
@@ -40,9 +40,8 @@ class Warp(NamedTuple):
         warp = warp._replace(scores=(warp.scores - mean[:, None]) / std[:, None])
         if not 1 < d <= MAX_MIXED_COLUMNS:
             return warp
-        return warp._replace(
-            stretch=Stretch.between(np.eye(d), covariance((z - mean) / std), units)
-        )
+        stretch = Stretch.between(np.eye(d), covariance((z - mean) / std), units)
+        return warp._replace(stretch=stretch._replace(rates=(stretch.rates / _THIN).clip(max=1)))
 
     def partway(self, share: Any) -> "Warp":
         """The warp that lies this share of the way from the identity."""
@@ -100,6 +99,8 @@ def _quantile_curve(column: np.ndarray, tied: np.ndarray) -> np.ndarray:
     ends, common = np.cumsum(repeats), is_common(repeats)
     edges = np.searchsorted(ranks, np.r_[(ends - repeats)[common], ends[common]] / n)
     knots = np.unique(np.r_[knots, edges - 1, edges].clip(0, last))
+    # In standard errors. A large table can afford to follow some of its own noise.
+    allowed = np.interp(n, [1000, 10_000], [2.5, 1.2])
     while True:
         z, x = scores[knots], values[knots]
         # Each tail goes on as the data does over its last unit of score.
@@ -114,7 +115,7 @@ def _quantile_curve(column: np.ndarray, tied: np.ndarray) -> np.ndarray:
         )
         spans = np.split(np.arange(last + 1), knots)
         worst = [span[misfit[span].argmax()] for span in spans if len(span)]
-        if not (more := [k for k in worst if misfit[k] > _MISFIT and k not in knots]):
+        if not (more := [k for k in worst if misfit[k] > allowed and k not in knots]):
             return _with_tails(curve, grid)
         knots = np.union1d(knots, more)
 

@@ -14,7 +14,7 @@ from rectified.pairs import Pairs
 
 @dataclass(frozen=True)
 class FlowMatching:
-    """`E loss(model(t, x_t), d/dt x_t)`, where `x_t` is on the `path` of a pair at random `times`."""
+    """`E loss(model(t, x_t), d/dt x_t)`, with `x_t` on a pair's `path` at random `times`."""
 
     times: TimeSampler = Uniform()
     loss: Loss = squared_loss

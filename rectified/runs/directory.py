@@ -5,7 +5,7 @@ import math
 import os
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -144,10 +144,13 @@ class Directory:
 
     def write_round(self, number: int, flow: Flow) -> None:
         is_own = any(hasattr(flow.objective, name) for name in ("advance", "velocity"))
-        mark = self.path / "rounds" / f"{number}.own"
         if is_own and type(flow.objective) is not Distillation:
-            hosts.once(lambda: mark.parent.mkdir(exist_ok=True) or mark.touch())
+            hosts.once(partial(self._mark_own_objective, number))
         save_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
+
+    def _mark_own_objective(self, number: int) -> None:
+        with writing(self.path / "rounds" / f"{number}.own"):
+            pass
 
     @property
     def is_self_contained(self) -> bool:
@@ -207,7 +210,7 @@ def _frame(source: Any, target: Any, origins: Any = None, standardized: Any = Fa
 
     def scaling(parts: list[Any]) -> Scaling:
         end: Any = Scaling(*parts)
-        warp = end.warp and Warp(*end.warp[:2], end.warp[2] and Stretch(*end.warp[2]))
+        warp = end.warp and Warp(end.warp[0], end.warp[1], end.warp[2] and Stretch(*end.warp[2]))
         return end._replace(warp=warp, ties=end.ties and Ties(*end.ties))
 
     return Frame(scaling(source), scaling(target), origins, bool(standardized))

@@ -37,11 +37,16 @@ def _images_figure(held_out: HeldOut, rounds: list[int], flow_of: Callable[[int]
         _, path, times, _ = flow.solve(x0, cond=cond, steps=steps, trajectory=True)
         # On the target's scale, or noise would look black beside pixels.
         stages = [
-            flow.frame.target.outward(flow.frame.at(times[k]).inward(path[k]))
+            flow.frame.target.outward(flow.frame.at(times[k]).inward(np.asarray(path)[k]))
             for k in np.linspace(0, steps, 5).round().astype(int)
         ]
         rows = np.stack([*stages, flow.solve(x0, cond=cond, steps=fewest).x1], axis=1)
-        plot_images(rows.reshape(-1, *flow.shape), columns=6, limits=(x1.min(), x1.max()), ax=ax)
+        plot_images(
+            rows.reshape(-1, *flow.shape),
+            columns=6,
+            limits=(float(x1.min()), float(x1.max())),
+            ax=ax,
+        )
         ax.set_title(f"{_name(number)}\nalong the path, then {_steps(fewest)}")
     return figure
 
@@ -57,7 +62,7 @@ def rounds_figure(held_out: HeldOut, rounds: list[int], flow_of: Callable[[int],
     flows = [flow_of(number) for number in rounds]
     # Where the paths are meant to be straight.
     x1 = where_straight(flows[0], x0)[0].frame.target.outward(flows[0].frame.target.inward(x1))
-    flows, (x0, *_) = zip(*(where_straight(flow, x0) for flow in flows), strict=True)  # type: ignore[assignment]
+    flows, (x0, *_) = zip(*(where_straight(flow, x0) for flow in flows), strict=True)
     style: Any = {"target": x1, "project": plane_of(x0, x1)}
     for number, flow, ax in zip(rounds, flows, panels, strict=True):
         path, measured = (
@@ -67,7 +72,9 @@ def rounds_figure(held_out: HeldOut, rounds: list[int], flow_of: Callable[[int],
         plot_trajectories(path.trajectory, times=path.times, ax=ax, **style)
         ax.set_title(f"{_name(number)}\nstraightness {measured['straightness']:.2g}")
     steps = flow.steps if flow.distilled else 1
-    plot_trajectories([x0, flow.solve(x0, steps=steps, cond=cond).x1], paths=0, ax=last, **style)
+    plot_trajectories(
+        np.stack([x0, flow.solve(x0, steps=steps, cond=cond).x1]), paths=0, ax=last, **style
+    )
     w2, floor = measured["w2_one_step"], measured["w2_floor"]
     last.set_title(f"{_steps(steps)}\n$W_2$ {w2:.3g} (true samples {floor:.3g})")
     for ax in figure.axes:
@@ -94,7 +101,7 @@ def columns_figure(flow: Flow, held_out: HeldOut) -> Figure:
         )
         # Far points count in the outermost bins.
         low, high = np.quantile(np.r_[clouds].astype(float), [0.005, 0.995])
-        bins = np.histogram_bin_edges([low, high], int(np.clip(len(real) ** 0.5, 5, 40)))
+        bins = np.histogram_bin_edges([low, high], int(np.clip(len(real) ** 0.5, 5, 40))).tolist()
         ax.hist(clouds[0].clip(low, high), bins, color=TARGET, label="held-out points")
         ax.hist(clouds[1].clip(low, high), bins, color=MODEL, histtype="step", label="samples")
         name = literal(flow.columns[k]) if flow.columns else f"column {k}"

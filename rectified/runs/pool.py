@@ -82,7 +82,8 @@ class Pool:
 
     @cached_property
     def _structure(self) -> Any:
-        return jax.tree.structure(Pairs(0, 0, self.target.sample(keys.derive(0), 1).cond))
+        x, cond = self.target.sample(keys.derive(0), 1)
+        return jax.tree.structure(Pairs(x, x, cond))
 
     @cached_property
     def _sizes(self) -> np.ndarray:

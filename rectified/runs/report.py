@@ -106,7 +106,7 @@ class _Subject:
             drawn = self.flow and rounds_figure(self.run.held_out, self.run.rounds, self.run.flow)
             yield _embedded(drawn or stored), caption
         if self.flow and is_image(self.flow.shape):
-            real, figure = self.run.held_out.target.x, Figure(figsize=(12, 3))
+            real, figure = np.asarray(self.run.held_out.target.x), Figure(figsize=(12, 3))
             samples = self.flow.sample(keys.derive(0), 64)
             viz.plot_images(
                 samples, columns=16, limits=(real.min(), real.max()), ax=figure.subplots()
@@ -134,11 +134,10 @@ def _in_detail(subjects: list[_Subject]) -> Figure:
     for colour, subject in enumerate(subjects):
         steps, done = subject.run.records("step"), 0
         for number in subject.run.rounds:
-            step, loss = np.transpose(
-                [(r["step"], r["loss"]) for r in steps if r["round"] == number]
-            )
-            losses.plot(done + step, loss, color=f"C{colour}")
-            done += step[-1]
+            if logged := [(r["step"], r["loss"]) for r in steps if r["round"] == number]:
+                step, loss = np.transpose(logged)
+                losses.plot(done + step, loss, color=f"C{colour}")
+                done += step[-1]
         if (m := subject.measures) and subject.flow:
             bends.stairs(
                 m.straightness.by_time,

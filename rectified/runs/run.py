@@ -16,6 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rectified import hosts
+from rectified.couplings.renewal import Generated
 from rectified.couplings.semidiscrete import Potentials, SemidiscreteCoupling
 from rectified.data.writing import writing
 from rectified.errors import RunError
@@ -40,21 +41,14 @@ class Run:
     def __init__(self, folder: Path, plan: Any, callback: Callback | None) -> None:
         self._folder, self._plan, self._callback = folder, plan, callback
         self._metrics: tuple[dict[str, Any], ...] = ()
-        self._pool: Pool | None = None
+        self._pools: list[Pool] = []
+        self._began = time.perf_counter()
         self.finished: list[int] = []
 
-    def keep(self, round: int, pairs: Any) -> Any:
-        """The coupling of a round. What is costly to compute of it is computed once, and stored."""
-        self._began = time.perf_counter()
-        if round == 0:
-            return pairs
-        old, pool = self._pool, Pool(pairs, self._folder / "pairs" / str(round), self._is_shared)
-        if round not in self.finished:
-            pool.fill()
-            if old:
-                old.remove()
-        self._pool = pool
-        return pool
+    def keep(self, round: int, pairs: Generated) -> Pool:
+        """A round's generated pairs as a coupling, which stores them once they are needed."""
+        self._pools.append(Pool(pairs, self._folder / "pairs" / str(round), self._is_shared))
+        return self._pools[-1]
 
     def flow(self, round: int) -> Flow:
         """The result of a finished round."""
@@ -62,14 +56,19 @@ class Run:
 
     @contextmanager
     def fitting(
-        self, round: int, best: KeepBest, hooks: Sequence[Hook]
+        self, round: int, coupling: Any, best: KeepBest, hooks: Sequence[Hook]
     ) -> Iterator[dict[str, Any]]:
-        """The keywords of `fit` that log, watch and checkpoint a round."""
+        """Make the coupling ready, and give the keywords of `fit` that watch and log a round."""
+        if isinstance(coupling, Pool):
+            coupling.fill()
+            for old in self._pools[:-1]:
+                old.remove()
         yield {"callback": partial(self._report, "step", round), "hooks": [best, *hooks]}
 
     def finish(self, round: int, flow: Flow, measured: dict[str, Any]) -> Flow:
         """Record a round, and return its flow with the measures of all rounds so far."""
-        measured = measured | {"seconds": time.perf_counter() - self._began}
+        began, self._began = self._began, time.perf_counter()
+        measured = measured | {"seconds": self._began - began}
         self._metrics += (hosts.once(partial(self._report, "round", round, measured)),)
         return replace(flow, metrics=self._metrics)
 
@@ -96,9 +95,9 @@ class Run:
             )
 
     def close(self) -> None:
-        """Remove the last round's pairs."""
-        if self._pool:
-            self._pool.remove()
+        """Remove the generated pairs."""
+        for pool in self._pools:
+            pool.remove()
 
 
 class StoredRun(Run):
@@ -111,15 +110,6 @@ class StoredRun(Run):
         self._directory = Directory(folder)
         self.finished = hosts.once(lambda: self._directory.rounds)
 
-    def keep(self, round: int, pairs: Any) -> Any:
-        pairs, path = super().keep(round, pairs), self._folder / "potentials.npz"
-        if isinstance(pairs, SemidiscreteCoupling) and round not in self.finished:
-            if hosts.once(path.exists):
-                pairs.solution = Potentials(*load_data(path))
-            else:
-                hosts.once(partial(save_data, path, pairs.solution))
-        return pairs
-
     def flow(self, round: int) -> Flow:
         untrained, objective = self._plan.untrained, self._plan.objective(round)
         stored = self._directory.flow(round, untrained.model, objective)
@@ -128,10 +118,15 @@ class StoredRun(Run):
 
     @contextmanager
     def fitting(
-        self, round: int, best: KeepBest, hooks: Sequence[Hook]
+        self, round: int, coupling: Any, best: KeepBest, hooks: Sequence[Hook]
     ) -> Iterator[dict[str, Any]]:
+        if isinstance(coupling, SemidiscreteCoupling):  # whose potentials are costly
+            if hosts.once((path := self._folder / "potentials.npz").exists):
+                coupling.solution = Potentials(*load_data(path))
+            else:
+                hosts.once(partial(save_data, path, coupling.solution))
         with (
-            super().fitting(round, best, hooks) as keywords,
+            super().fitting(round, coupling, best, hooks) as keywords,
             Progress(self._directory, round, best.memory) as progress,
         ):
             yield keywords | {"checkpoints": progress}

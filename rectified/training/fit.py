@@ -86,7 +86,7 @@ def fit(
     if callback:
         hooks = [lambda _, record: hosts.once(lambda: callback(record) and None), *hooks]  # type: ignore[list-item]
 
-    linear = [Scaling(*map(np.float32, end[:3])) for end in frame[:2]]
+    linear = [Scaling(np.float32(end.mean), np.float32(end.unit)) for end in frame[:2]]
     take_steps, scalings = None, place(linear, replicated())
     with closing(dispatches(coupling, recipe, frame, size, seed, int(state.step))) as stream:
         dispatch, waited = next(stream, None), 0.0

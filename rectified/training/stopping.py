@@ -21,7 +21,7 @@ _POINTS = 1024
 _RK4_STEPS = 6
 _EXACT_DERIVATIVES = 4096
 _SURE = 2.5  # standard errors
-_NATS = 0.1  # a loss of likelihood that counts however few the points
+_NATS, _FEW = 0.1, 256  # on so few points, such a loss of likelihood counts though it is not sure
 
 
 class KeepBest:
@@ -103,7 +103,8 @@ class KeepBest:
         loss, doubt = np.mean(scores - best), _SURE * np.std(scores - best) / len(best) ** 0.5
         if self._is_favoured and not self.memory["kept"]:
             return loss < -doubt
-        return loss <= (min(doubt, _NATS) if self._by_likelihood else doubt) or len(best) == 1
+        is_strict = self._by_likelihood and len(best) < _FEW
+        return loss <= (min(doubt, _NATS) if is_strict else doubt) or len(best) == 1
 
     def _scores(self, model: nnx.Module) -> np.ndarray:
         """One for each point; lower is better."""
