@@ -122,8 +122,8 @@ class Study:
                 began = time.perf_counter()
                 subprocess.run(command, cwd=folder, check=True, capture_output=True)
                 seconds, flow = time.perf_counter() - began, rf.load(Path(folder, "run"))
-            n = len(train)
-            return np.c_[flow.sample(KEY, n, steps=1), flow.draw_conditions(KEY, n)], seconds
+            n, key = len(train), jax.random.key(seed)
+            return np.c_[flow.sample(key, n, steps=1), flow.draw_conditions(key, n)], seconds
 
         def by_mixture(train: pd.DataFrame, seed: int, parts: int) -> tuple[np.ndarray, float]:
             began, samples = time.perf_counter(), []

@@ -33,8 +33,8 @@ for name, size in [("small", (2000, 5)), ("large", (200_000, 50))]:
         numpy.save(f"{name}-{end}", x)
 """
 _FIRST_STEPS = """
-import os, rectified.training.run
-rectified.training.run.Run.log = lambda *_: os._exit(0)
+import os, rectified.runs.directory
+rectified.runs.directory.Directory.log = lambda *_: os._exit(0)
 import rectified.__main__
 """
 

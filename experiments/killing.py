@@ -18,8 +18,8 @@ from rectified.memory import digest
 # The command line, but saving after every dispatch and in many shards, so that kills hit saves.
 RECTIFIED = """
 from rectified.couplings import renewal
-from rectified.training import resume
-renewal.SHARD_ELEMENTS, resume.CHECKPOINT_SECONDS = 4096, 0
+from rectified.runs import progress
+renewal.SHARD_ELEMENTS, progress.CHECKPOINT_SECONDS = 4096, 0
 import rectified.__main__
 """
 

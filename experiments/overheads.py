@@ -14,7 +14,7 @@ from recording import FASHION_MNIST, write_table
 import rectified as rf
 from rectified import hosts
 from rectified.cli.main import main as rectified
-from rectified.training import resume, run
+from rectified.runs import directory, progress
 
 Rows = Iterator[list[Any]]
 
@@ -46,14 +46,14 @@ def pairing(images: Path, folder: Path) -> Rows:
 
 def checkpoints(images: Path, folder: Path) -> Rows:
     yield ["the demo, s", "saving checkpoints, s", "share, %"]
-    saves, save = [], run.save_checkpoint
+    saves, save = [], directory.save_checkpoint
 
     def timed(*arguments: Any) -> None:
         began = time.perf_counter()
         save(*arguments)
         saves.append(time.perf_counter() - began)
 
-    run.save_checkpoint = resume.save_checkpoint = timed
+    directory.save_checkpoint = progress.save_checkpoint = timed
     began = time.perf_counter()
     rectified(["train", "demo", "--out", str(folder / "demo")])
     yield [(seconds := time.perf_counter() - began), sum(saves), 100 * sum(saves) / seconds]

@@ -92,6 +92,7 @@ from .geometry.straightness import (
     time_variation as time_variation,
     transport_cost as transport_cost,
 )
+from .nets.gated import GatedMLP as GatedMLP
 from .nets.mlp import MLP as MLP
 from .nets.potential import GradientField as GradientField
 from .nets.transformer import Transformer as Transformer

@@ -108,7 +108,9 @@ class Schedule:
         "If not given, that is done when one end is noise and no cost is given.",
     )
     regularize: bool = option(
-        True, "Start a table from its Gaussian map, and jitter and decay a small one's fit."
+        True,
+        "Start a table from its Gaussian map, jitter and decay the fit of a small one, and "
+        "calibrate the columns of a large one that is drawn from noise.",
     )
 
     def __post_init__(self) -> None:
@@ -133,10 +135,10 @@ class Pairing:
 class Network:
     """The network. Each kind has its own defaults."""
 
-    network: Literal["mlp", "gradient", "unet", "transformer"] | None = option(
+    network: Literal["mlp", "gated", "gradient", "unet", "transformer"] | None = option(
         None,
-        "If not given, a gradient field between two tables that are paired by OT, and otherwise "
-        "an MLP. The last two are for images.",
+        "If not given, gated between noise and a table, gradient between two tables that are "
+        "paired by OT, and otherwise mlp. The last two are for images.",
     )
     width: int | None = option(None, "Units, or channels, in a hidden layer.")
     depth: int | None = option(None, "Hidden layers, or a UNet's blocks at each resolution.")

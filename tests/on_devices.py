@@ -12,11 +12,11 @@ from jax.sharding import PartitionSpec
 import rectified as rf
 from rectified.couplings import renewal
 from rectified.devices import data_mesh, split_rows
-from rectified.training import resume
+from rectified.runs import progress
 
 key, out, results = jax.random.key(0), sys.argv[1], {}
 x, y = np.random.default_rng(0).normal(size=(2, 4096, 2)).astype(np.float32)
-renewal.SHARD_ELEMENTS, resume.CHECKPOINT_SECONDS = 1024, 0
+renewal.SHARD_ELEMENTS, progress.CHECKPOINT_SECONDS = 1024, 0
 
 
 def partners(a, b):

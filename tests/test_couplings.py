@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from oracles import MONGE, gaussians, uvp
 from scipy.stats import norm
 
 import rectified as rf
+from rectified.couplings.renewal import Generated
+from rectified.couplings.smoothing import smoothed
 from rectified.data.distributions import draw_rows, hold_out
 
 COUPLINGS = {
@@ -122,3 +126,33 @@ def test_repair_undoes_a_swirl_and_leaves_the_monge_map(key, rng):
     swirled = (x / [3, 1]) @ [[0.6, 0.8], [-0.8, 0.6]] * [3, 1] @ MONGE
     assert uvp(*rf.repair_pairs(key, rf.Pairs(x, swirled))[0][:2]) < 2 < 20 < uvp(x, swirled)
     assert uvp(*rf.repair_pairs(key, rf.Pairs(x, x @ MONGE))[0][:2]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("renewal", "shares"),
+    [
+        (rf.Renewal(3600), [1, 1 / 4, 1 / 9]),
+        (rf.Renewal(3600, renew_all=True), [1, 1, 1]),
+        (rf.Renewal(3600, repair=None), [1, 1, 1]),
+    ],
+)
+def test_each_round_renews_its_share_of_the_pool(key, renewal, shares):
+    """Round k's flow moves a second column to near 1000 k, which tells whose pair it is."""
+    noise, pool, renewal = rf.Normal(2), None, replace(renewal, backward=0)
+    for k, share in enumerate(shares, 1):
+        flow = rf.Flow(lambda t, x, k=k: 0 * x + np.array([0, 1000 * k]), noise, (2,))
+        pool = Generated(jax.random.fold_in(key, k), flow, noise, noise, renewal, None, k, pool)
+        pairs, _ = pool.shard(0)
+        assert len(pairs.x0) == 3600
+        assert (np.round(pairs.x1[:, 1] / 1000) == k).mean() == pytest.approx(share)
+
+
+def test_jitter_keeps_clusters_their_spread_and_their_labels(key, rng):
+    labels = np.arange(300) % 2
+    x = rng.normal(size=(300, 3)) * [1, 0.1, 2] + 50 * rng.choice([-1, 1], (300, 1)) * [1, 0, 0]
+    x[:, 2] += 30 * labels
+    more = smoothed(key, rf.as_distribution(x, labels), rf.Frame().target, jitter=True)
+    assert len(np.unique(more.x[:, 0])) > 50 * len(x)
+    assert abs(abs(more.x[:, 0]) - 50).max() < 6
+    np.testing.assert_array_equal(more.x[:, 2] > 15, more.cond)
+    assert more.x[more.cond == 0, 1:].std(axis=0) == pytest.approx([0.1, 2], rel=0.2)

@@ -15,8 +15,9 @@ from test_training import Custom
 
 import rectified as rf
 from rectified.couplings import renewal
-from rectified.couplings.pool import Pool
-from rectified.training import resume
+from rectified.runs import progress
+from rectified.runs.directory import Directory, measured_again
+from rectified.runs.pool import Pool
 
 DATA = gaussians(np.random.default_rng(0), 500)
 X = DATA[0][:5]
@@ -65,7 +66,7 @@ def test_a_moved_run_opens_at_any_round(key, finished, tmp_path):
 
 
 def test_resuming_gives_the_same_bits(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(progress, "CHECKPOINT_SECONDS", 0)
     for stop in [(0, 200), (1, None), (2, 250)]:
         with pytest.raises(MemoryError):
             train(tmp_path, callback=crash_at(*stop))
@@ -142,7 +143,7 @@ def test_a_damaged_round_leaves_the_others_usable(finished, tmp_path):
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(progress, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(MemoryError):
         train(tmp_path, callback=crash_at(0, 250))
     shutil.rmtree(tmp_path / "progress/0/200/d")
@@ -153,7 +154,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(finished, tmp_p
 
 
 def test_a_failed_save_stops_training_and_spares_the_last_one(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(progress, "CHECKPOINT_SECONDS", 0)
 
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -173,18 +174,20 @@ def test_a_failed_save_stops_training_and_spares_the_last_one(finished, tmp_path
 
 
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(progress, "CHECKPOINT_SECONDS", 0)
     sudden = optax.sgd(optax.piecewise_constant_schedule(1e-3, {120: 1e20}))
     with pytest.raises(rf.SolverError, match=r"not finite at step 12\d"):
         train(tmp_path, optimizer=sudden)
     (kept,) = (tmp_path / "progress" / "0").iterdir()
     assert kept.name == "100"
-    assert all(np.isfinite(v).all() for v in ocp.PyTreeCheckpointer().restore(kept).values())
+    stored = ocp.PyTreeCheckpointer().restore(kept)
+    assert all(np.isfinite(v).all() for name, v in stored.items() if name != "held_out.scores")
 
 
 def test_pair_generation_goes_on_from_its_last_shard(tmp_path, monkeypatch):
     monkeypatch.setattr(renewal, "SHARD_ELEMENTS", 400)
     settings, write, written = {"renewal": rf.Renewal(block_size=64), "rounds": 1}, Pool.write, []
+    settings |= {"regularize": False}
     expected = train(None, **settings).transport(X)
 
     def write_three(pool, shard, pairs, error):
@@ -230,3 +233,36 @@ def test_a_run_of_format_1_opens():
     assert flow.columns == ("east", "north")
     assert flow.sample(jax.random.key(0), 3).shape == (3, 2)
     assert [measured["round"] for measured in flow.metrics] == [0, 1]
+
+
+def test_labels_distilled_flows_and_images_of_format_1_give_what_they_gave(key):
+    folder = Path(__file__).parent / "stored" / "format-1-kinds"
+    labels, distilled, images = (rf.load(folder / k) for k in ("labels", "distilled", "images"))
+    expected = np.load(folder / "expected.npz")
+    found = {
+        "labels": labels.sample(key, 8),
+        "labels, round 0": rf.load(folder / "labels", 0).sample(key, 8),
+        "labels, likelihood": labels.log_likelihood(expected["labels"], cond="dog"),
+        "labels, inverse": labels.transport(expected["labels"], cond="dog", inverse=True),
+        "distilled": distilled.sample(key, 8),
+        "images": images.sample(key, 8),
+        "images, guided": images.guided(2).sample(key, 8, cond=1, steps=4),
+    }
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-3, err_msg=name)
+    assert (distilled.distilled, distilled.steps) == (True, 2)
+
+
+@pytest.mark.parametrize("kind", ["labels", "distilled", "images"])
+def test_a_run_of_format_1_is_evaluated_reported_and_left_as_it_is(kind, tmp_path):
+    run = shutil.copytree(
+        Path(__file__).parent / "stored" / "format-1-kinds" / kind, tmp_path / "r"
+    )
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    stored, again = rf.load(run).metrics[-1], measured_again(Directory(run))[-1]
+    for name in ("transport_cost", "kinetic_energy", "w2_many_steps", "w2_floor"):
+        assert again[name] == pytest.approx(stored[name], rel=0.01)
+    assert "A classifier" in rf.report(run, out=tmp_path / "page.html").read_text("utf-8")
+    with pytest.raises(rf.RunError, match=r"rectified 0.1.*teacher"):
+        train(run)
+    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}

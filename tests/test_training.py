@@ -1,5 +1,8 @@
+import importlib
 from functools import partial
+from types import SimpleNamespace
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -192,18 +195,51 @@ def test_diagnostics_are_reported(data):
     assert [record["step"] for record in records] == [100, 150]
     assert records[-1]["relative_cost"] == pytest.approx(3.50758 / 20, rel=0.1)
     assert records[-1]["pairing_error"] < 1e-6
-    assert 0 <= records[-1]["waiting"] <= 1
+
+
+def test_waiting_tells_a_slow_coupling_from_a_slow_step(data, monkeypatch):
+    """On a clock that only the pairs, or only the steps, move."""
+    clock, loop = [0.0], importlib.import_module("rectified.training.fit")
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    stream, check = loop.dispatches, loop._require_finite
+
+    def slow_stream(*arguments):
+        for dispatch in stream(*arguments):
+            clock[0] += 3
+            yield dispatch
+
+    def slow_step(*arguments):
+        clock[0] += 1
+        check(*arguments)
+
+    monkeypatch.setattr(loop, "dispatches", slow_stream)
+    monkeypatch.setattr(loop, "_require_finite", slow_step)
+    records = []
+    rf.fit(SMALL(2), rf.Minibatch(*data), steps=300, callback=records.append)
+    assert [record["waiting"] for record in records] == [0, 0.75, 0.75]
 
 
 def test_rounds_do_not_compile_the_step_again(data):
-    traces = []
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(1)
     def loss(predicted, wanted):
-        traces.append(1)
         return (predicted - wanted) ** 2
 
-    rf.reflow(*data, rounds=2, loss=loss, later={"steps": 30}, **QUICK | {"steps": 120})
-    assert len(traces) == 1
+    flow = rf.reflow(*data, rounds=2, loss=loss, later={"steps": 30}, **QUICK | {"steps": 120})
+    assert [measured["round"] for measured in flow.metrics] == [0, 1, 2]
+
+
+def test_pseudo_huber_finds_the_median_velocity_and_squares_the_mean():
+    error = jnp.array([[3.0, 4.0], [0.003, 0.004]])
+    found = rf.pseudo_huber_loss(error, 0 * error, knee=0.5)
+    np.testing.assert_allclose(
+        found, (np.hypot([5, 0.005], 0.5 * 2**0.5) - 0.5 * 2**0.5) / 2**0.5, rtol=1e-2
+    )
+    pairs = rf.Pairs(np.zeros((100, 1)), np.repeat([[1.0], [11.0]], [80, 20], axis=0))
+    for loss, wanted in [("pseudo-huber", 1), ("squared", 3)]:
+        flow = rf.fit(SMALL(1), pairs, frame=rf.Frame(), loss=loss, times=rf.Grid(1), steps=500)
+        assert flow.transport(np.zeros((1, 1)))[0, 0] == pytest.approx(wanted, abs=0.1)
 
 
 def test_divergence_stops_training(data):

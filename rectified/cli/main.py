@@ -16,7 +16,6 @@ from tyro.conf import subcommand
 from rectified.cli.config import Evaluate, Launch, Report, Sample, train_command
 from rectified.drivers.presets import starting_point
 from rectified.errors import InputError, RectifiedError
-from rectified.options import FLAGS
 
 _SHARED = ("train", "sample", "evaluate")  # the commands that hosts can share
 
@@ -60,22 +59,17 @@ def _launch(arguments: list[str]) -> None:
 def _run(arguments: list[str]) -> None:
     if arguments[:1] == ["launch"]:
         return _launch(arguments)
-    start, from_file = dict[str, Any](), False
-    if arguments[:1] == ["train"] and arguments[1:] and not arguments[1].startswith("-"):
-        from_file = arguments[1].lower().endswith(".toml")
-        start = starting_point(arguments.pop(1))
-    command = _parse(arguments, start)
+    has_name = arguments[:1] == ["train"] and arguments[1:] and not arguments[1].startswith("-")
+    name = arguments.pop(1) if has_name else None
+    command = _parse(arguments, starting_point(name) if name else {})
     # Each command imports its own needs, so that --help does not wait for JAX.
     if arguments[0] == "train":
         from rectified.cli.train import train
 
         values = {k: v for group in vars(command).values() for k, v in vars(group).items()}
         typed = re.findall(r"^--(?:no[-_])?([\w-]+)", "\n".join(arguments), re.MULTILINE)
-        flags = start | {
-            flag: values[flag] for word in typed if (flag := word.replace("-", "_")) in values
-        }
-        unchosen = {k: entry.default for k, entry in FLAGS.items()} | ({} if from_file else start)
-        return train(flags, {flag for flag, value in flags.items() if value != unchosen[flag]})
+        names = {word.replace("-", "_") for word in typed}
+        return train(name, {flag: value for flag, value in values.items() if flag in names})
     if isinstance(command, Sample):
         from rectified.cli.sample import sample
 

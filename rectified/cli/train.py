@@ -13,7 +13,8 @@ from rectified.conditions import is_continuous
 from rectified.data.contents import Contents
 from rectified.data.distributions import point_shape
 from rectified.data.files import open_file, select
-from rectified.drivers.flags import reflow_keywords, refuse_idle_flags
+from rectified.drivers.flags import reflow_keywords, refuse_idle_flags, with_defaults
+from rectified.drivers.presets import PRESETS, starting_point
 from rectified.errors import InputError
 from rectified.options import Files, chosen
 
@@ -66,8 +67,11 @@ def _ends(config: Files, target_name: str) -> tuple[Any, Any, Any]:
     return source, rf.Normal(point_shape(source)) if target is None else target, validation
 
 
-def train(flags: dict[str, Any], given: set[str]) -> None:
-    """`flags` are those that are set, and `given` names those that the user chose."""
+def train(name: str | None, typed: dict[str, Any]) -> None:
+    """From the preset or TOML file of this `name`, if any, and the `typed` flags."""
+    flags = (starting_point(name) if name else {}) | typed
+    unchosen = with_defaults(PRESETS.get(name or "", {}))
+    given = {flag for flag, value in flags.items() if value != unchosen[flag]}
     refuse_idle_flags(flags, given)
     config = Files(**chosen(Files, flags))
     if config.target is None or config.out is None:
@@ -86,7 +90,7 @@ def train(flags: dict[str, Any], given: set[str]) -> None:
                 tasks[number] = bars.add_task(f"round {number}", total=record["steps"], note="")
             bars.update(tasks[number], completed=record["step"], note=f"loss {record['loss']:.3g}")
 
-    settings: Any = reflow_keywords(flags) | {"callback": show}
+    settings: Any = reflow_keywords(name, typed) | {"callback": show}
     source, target, settings["validation"] = _ends(config, config.target)
     teacher = settings.get("teacher")
     if teacher and source is None and not isinstance(teacher.source, rf.Normal):

@@ -51,7 +51,10 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
         def jittered(values: np.ndarray) -> np.ndarray:
             centre = values[near].mean(axis=1)[rows]
             noise = sum(sign * values[drawn[:, k]] for k, sign in enumerate(_SIGNS))
-            return centre + (1 - _JITTER**2) ** 0.5 * (values - centre) + _JITTER * noise
+            new = centre + (1 - _JITTER**2) ** 0.5 * (values - centre) + _JITTER * noise
+            # Neighbours lie nearer the middle than their row does, which shrinks the whole.
+            growth = values.std(axis=0) / (new.std(axis=0) + 1e-30)
+            return values.mean(axis=0) + growth * (new - new.mean(axis=0))
 
         reach = np.inf if scaling.reach is None else scaling.reach
         points = scaling.outward(jittered(z.clip(-reach, reach)).astype(np.float32))

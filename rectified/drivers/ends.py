@@ -1,5 +1,6 @@
 """The user's two distributions, cut into what is trained on and what is held out."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +43,8 @@ class Ends:
         ]
         source, target, self.held_out = split_data(self._whole[0], self._whole[1], self._own)
         self.training = source, target
+        sizes = (len(end) for end in self.training if isinstance(end, Empirical))
+        self.fewest_rows = min(sizes, default=math.inf)
         self.is_table = is_table(target)
         self.has_noise = isinstance(source, Normal) != isinstance(target, Normal)
         self.is_split = any(a is not b for a, b in zip(self.training, self._whole, strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 
 from rectified.couplings.renewal import Renewal
 from rectified.couplings.semidiscrete import Semidiscrete
-from rectified.drivers.presets import starting_point
+from rectified.drivers.presets import NEEDS_AMPLE_DATA, starting_point
 from rectified.errors import InputError
 from rectified.flows.times import Grid
 from rectified.nets.catalogue import NETWORKS, options_of
@@ -54,7 +54,7 @@ def refuse_idle_flags(flags: Mapping[str, Any], given: set[str]) -> None:
             raise InputError(f"--{min(idle & given).replace('_', '-')} has no effect with {cause}")
 
 
-def reflow_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
+def _keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Those that say how to train, as opposed to what on. Flags that are not set give none."""
     flags = {flag: value for flag, value in flags.items() if value is not None}
     keywords = chosen(Schedule, flags) | chosen(Fitting, flags)
@@ -82,10 +82,18 @@ def reflow_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     return keywords | ({"block_size": flags["block_size"]} if "block_size" in flags else {})
 
 
+def reflow_keywords(name: str | None, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of a preset or TOML file, if any, with these `changes` to its flags."""
+    keywords = _keywords((starting_point(name) if name else {}) | dict(changes))
+    if name not in NEEDS_AMPLE_DATA:
+        return keywords
+    return keywords | {"small": (dict(keywords), _keywords(changes))}
+
+
 def preset(name: str, **changes: Any) -> dict[str, Any]:
     """A preset or TOML file as keywords: `rf.reflow(a, b, **rf.preset("monge", rounds=3))`.
 
     `changes` are named like the flags of `rectified train`.
     """
     require_among(changes, FLAGS)
-    return reflow_keywords(starting_point(name) | changes)
+    return reflow_keywords(name, changes)

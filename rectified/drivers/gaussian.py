@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from rectified import keys
+from rectified.couplings.smoothing import is_small
 from rectified.data.distributions import Distribution, representative, sample_given
 from rectified.evidence.samples import mismatch
 from rectified.flows.frame import Frame
@@ -19,7 +20,9 @@ from rectified.nets.start import GaussianStart
 from rectified.pairs import take
 
 _FITTED_ROWS, _TESTED_ROWS = 1 << 16, 2048
-_SURE = 3.0  # standard errors
+# Standard errors. A network also learns the gaps between a small source's points, which throws
+# new ones off, so there it needs more to gain.
+_SURE, _SURE_FROM_FEW = 3.0, 6.0
 
 
 @dataclass(frozen=True)
@@ -83,4 +86,4 @@ class GaussianSolution:
         samples = self(sample_given(self.source, keys.derive(1), n, cond).x, cond)
         ties = self.frame.target.ties
         x1 = ties.spread(keys.generator(keys.derive(0)), x1) if ties else x1
-        return mismatch(samples, x1, cond) < _SURE
+        return mismatch(samples, x1, cond) < (_SURE_FROM_FEW if is_small(self.source) else _SURE)

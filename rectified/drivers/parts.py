@@ -23,8 +23,8 @@ class Parts:
 
     Attributes:
         model: An NNX, Linen or Equinox module, which is left unchanged, or a class like `MLP` to
-            build one from. By default a `GradientField` between two tables that are paired by OT
-            under the squared distance, and otherwise an `MLP`.
+            build one from. By default a `GatedMLP` between noise and a table, a `GradientField`
+            between two tables that are paired by OT, and otherwise an `MLP`.
         network: Keywords for that class, such as `width`.
         coupling: Makes the first fit's pairs: a function `(source, target) -> Coupling`, which is
             given the training points, and `cost` if it takes one. A `Coupling` or `Pairs` will do,

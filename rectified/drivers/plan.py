@@ -9,17 +9,19 @@ import numpy as np
 
 from rectified import keys
 from rectified.couplings.renewal import Generated
-from rectified.couplings.smoothing import is_small, smoothed
+from rectified.couplings.smoothing import SMALL, is_small, smoothed
 from rectified.drivers.ends import Ends
 from rectified.drivers.gaussian import GaussianSolution
 from rectified.drivers.parts import Parts
-from rectified.drivers.presets import with_table_defaults
+from rectified.drivers.presets import for_size, with_table_defaults
 from rectified.drivers.start import choose_frame, cost_in, teacher_flow, untrained_flow
 from rectified.errors import InputError
 from rectified.evidence.evaluation import evaluate_floor, evaluate_flow, evaluate_map
+from rectified.flows.calibration import calibrated
 from rectified.flows.flow import Flow
 from rectified.flows.paths import linear
 from rectified.memory import digest
+from rectified.nets.gated import GatedMLP
 from rectified.nets.mlp import MLP
 from rectified.nets.potential import GradientField
 from rectified.options import Later, Schedule, require_known
@@ -36,6 +38,7 @@ class Plan:
     """All that decides a run. Whatever cannot work is refused here, before anything is written."""
 
     def __init__(self, ends: Ends, **options: Any) -> None:
+        options = for_size(options, ends.fewest_rows)
         require_known(options, Parts, Schedule, Recipe)
         if ends.is_table and ends.has_noise and options.get("model") is None:
             options = with_table_defaults(options)
@@ -68,16 +71,17 @@ class Plan:
         ]
         if any(hasattr(objective, "steps") for objective in teaching):
             raise InputError("a distilled flow cannot teach: distil in a last round of its own")
-        rows = [len(end) for end in self.ends.training if is_small(end)]
+        rows = self.ends.fewest_rows
         is_free = isinstance(first.optimizer, str) and first.weight_decay is None
-        if self._regularizes and rows and is_free:
-            first = replace(first, weight_decay=min(_DECAY_ROWS / min(rows), 3.0))
+        if self._regularizes and rows <= SMALL and is_free:
+            first = replace(first, weight_decay=min(_DECAY_ROWS / rows, 3.0))
         return first, later
 
     def _start(self) -> None:
         ends, parts, first = self.ends, self.parts, self._recipes[0]
         seeks_monge = parts.pairs_optimally and first.objective is None and first.path is linear
-        default = GradientField if seeks_monge and ends.is_table and not ends.has_noise else MLP
+        between_tables = GradientField if seeks_monge else MLP
+        default = MLP if not ends.is_table else GatedMLP if ends.has_noise else between_tables
         flow = untrained_flow(ends, parts, default, self.frame, self.schedule.seed)
         self._model, self._gaussian = flow.model, None
         is_blank = isinstance(flow.model, MLP) and flow.model.is_untrained
@@ -120,13 +124,22 @@ class Plan:
         gaussian = self._gaussian if watches and round == 0 else None
         return KeepBest(
             flow,
-            self.objective(round),
+            replace(flow, objective=self.objective(round), frame=self.frame),
             self.ends.held_out,
             steps=1 if round else None,
             competes=gaussian is not None or (round > self.rounds[0] and not departs),
             is_favoured=gaussian is not None and gaussian.suffices(),
             watches=watches,
         )
+
+    def calibrated(self, round: int, flow: Flow) -> Flow:
+        """A reflow round's flow with its columns corrected, where there are rows enough for that."""
+        is_plain = (
+            self._gaussian and self._recipes[1].objective is None and flow.frame is self.frame
+        )
+        if round and is_plain and not is_small(self.ends.training[1]):
+            return calibrated(flow, self._smoothed[1])
+        return flow
 
     def is_settled(self, flow: Flow) -> bool:
         """Whether the first fit kept the Gaussian map, which leaves later rounds nothing to do."""

@@ -92,11 +92,28 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+# These train so long and so sharply that they would learn a small data set by heart.
+NEEDS_AMPLE_DATA = ("monge",)
+_AMPLE = 16_384  # rows
+
+
+def for_size(options: dict[str, Any], rows: float) -> dict[str, Any]:
+    """The keywords of `reflow`, without those that a preset set if the `rows` are too few for it.
+
+    Such a preset gives `small`: its own keywords, and those of the user's changes to it alone.
+    """
+    options = dict(options)
+    preset, changes = options.pop("small", ({}, {}))
+    if rows >= _AMPLE:
+        return options
+    return changes | {k: v for k, v in options.items() if k not in preset or v is not preset[k]}
+
+
 def with_table_defaults(options: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `reflow`, with those that suit its own network between noise and a table.
 
-    There the network has to make every fold of the data from nothing, which needs more depth and a
-    stronger optimiser than correcting a map does.
+    There the network has to make every fold of the data from nothing, which needs a stronger
+    optimiser than correcting a map does.
     """
     usual: dict[str, Any] = {"optimizer": "soap", "batch_size": 512}
     later: dict[str, Any] = (
@@ -110,8 +127,7 @@ def with_table_defaults(options: dict[str, Any]) -> dict[str, Any]:
         usual |= {"max_steps": 8000, "reflow_share": 0.25}
     if all(options.get(name) is None for name in ("coupling", "matcher", "block_size", "teacher")):
         usual |= {"block_size": 2048, "reuse": 4}
-    nested: dict[str, Any] = {"network": {"depth": 4}, "later": later}
-    return usual | options | {k: v | dict(options.get(k) or {}) for k, v in nested.items()}
+    return usual | options | {"later": later | dict(options.get("later") or {})}
 
 
 def starting_point(name: str) -> dict[str, Any]:

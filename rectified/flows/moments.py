@@ -21,21 +21,28 @@ def bulk_rows(x: np.ndarray) -> np.ndarray:
     return rows | (rows.mean() < 0.8)  # so many far rows are no outliers
 
 
-def covariance(x: np.ndarray) -> np.ndarray:
-    """Of centred points, with the correlations shrunk as far as cross-validation asks."""
+def covariance(x: np.ndarray, of_new_points: bool = False) -> np.ndarray:
+    """Of centred points, with the correlations shrunk as far as cross-validation asks.
+
+    Whitened by a sample's covariance, new points come out wider than the sample does, unless it is
+    widened to that `of_new_points`.
+    """
     spread = np.sqrt(np.square(x).mean(axis=0))
     spread = spread.clip(min=1e-6 * spread.max() or 1e-6)
     z, (n, d) = x / spread, x.shape
     if n <= _FOLDS or d > MAX_MIXED_COLUMNS:
         return np.diag(spread**2)
-    total, surprise = z.T @ z, np.zeros(len(_SHRINKAGES))
+    total, (widths, volumes) = z.T @ z, np.zeros((2, len(_SHRINKAGES)))
     for fold in range(_FOLDS):
         held = z[fold:_VALIDATED_ROWS:_FOLDS]
         values, axes = np.linalg.eigh((total - held.T @ held) / (n - len(held)))
         variances = np.outer(1 - _SHRINKAGES, values.clip(min=0)) + _SHRINKAGES[:, None]
-        surprise += (np.square(held @ axes).mean(axis=0) / variances + np.log(variances)).sum(1)
-    share = _SHRINKAGES[surprise.argmin()] * min(1, _VALIDATED_ROWS / n)
-    return ((1 - share) * total / n + share * np.eye(d)) * np.outer(spread, spread)
+        widths += (np.square(held @ axes).mean(axis=0) / variances).mean(axis=1) / _FOLDS
+        volumes += np.log(variances).mean(axis=1) / _FOLDS
+    best = (widths + volumes).argmin()
+    share = _SHRINKAGES[best] * min(1, _VALIDATED_ROWS / n)
+    widening = max(widths[best], 1) if of_new_points and n <= _VALIDATED_ROWS else 1
+    return widening * ((1 - share) * total / n + share * np.eye(d)) * np.outer(spread, spread)
 
 
 def regression(x: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -88,7 +95,13 @@ class GaussianMap(NamedTuple):
     ) -> "GaussianMap":
         """From flat `points` of both ends, each with its `features`."""
         (m0, r0), (m1, r1) = map(regression, points, features)
-        return cls(m0, m1, Stretch.between(covariance(r0), covariance(r1), units))
+        covariances, d = (covariance(r0, of_new_points=True), covariance(r1)), len(units)
+        stretch = Stretch.between(*covariances, units)
+        # As James and Stein would: of a stretch that sampling alone could explain, little is kept.
+        ratios = np.linalg.eigvals(np.linalg.solve(*covariances)).real.clip(min=1e-12)
+        chance = (d * (d + 1) - 4) * (1 / len(r0) + 1 / len(r1))
+        kept = max(0, 1 - max(chance, 0) / (np.square(np.log(ratios)).sum() + 1e-30))
+        return cls(m0, m1, stretch._replace(rates=stretch.rates**kept))
 
     def __call__(self, x: np.ndarray, features: np.ndarray) -> np.ndarray:
         m0, m1 = (mean[0] + features @ mean[1:] for mean in self[:2])

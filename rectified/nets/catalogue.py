@@ -7,6 +7,7 @@ from typing import Any
 from flax import nnx
 
 from rectified.nets.conditioning import LeafEncoding
+from rectified.nets.gated import GatedMLP
 from rectified.nets.mlp import MLP
 from rectified.nets.potential import GradientField
 from rectified.nets.transformer import Transformer
@@ -14,6 +15,7 @@ from rectified.nets.unet import UNet
 
 NETWORKS: dict[str, Any] = {
     "mlp": MLP,
+    "gated": GatedMLP,
     "gradient": GradientField,
     "transformer": Transformer,
     "unet": UNet,

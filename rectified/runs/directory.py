@@ -21,6 +21,7 @@ from rectified.data.writing import writing
 from rectified.errors import InputError, RunError
 from rectified.evidence.evaluation import evaluate_floor, evaluate_flow
 from rectified.evidence.held_out import HeldOut
+from rectified.flows.calibration import with_scores
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame, Scaling
 from rectified.flows.moments import Stretch
@@ -200,6 +201,7 @@ class Directory:
         nnx.update(model, jax.device_put(stored["weights"]))
         model.eval()
         steps = int(stored["steps"])
+        flow = flow if stored["scores"] is None else with_scores(flow, stored["scores"])
         if not self._moves_by_own_objective(number):
             objective = Distillation(Grid(steps)) if stored["distilled"] else None
         return replace(flow, steps=steps, objective=objective)
@@ -222,8 +224,9 @@ def _named_source(type: str, **settings: Any) -> Distribution:
 
 
 def _round_tree(flow: Flow) -> dict[str, Any]:
-    weights = nnx.to_pure_dict(nnx.state(flow.model))
+    weights, warp = nnx.to_pure_dict(nnx.state(flow.model)), flow.frame.target.warp
     return {
+        "scores": warp and warp.scores,
         "weights": weights,
         "steps": np.array(flow.steps),
         "distilled": np.array(flow.distilled),

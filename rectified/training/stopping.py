@@ -1,6 +1,5 @@
 """Watching held-out points during a fit, to end it in time and to keep its best weights."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +31,7 @@ class KeepBest:
 
     Args:
         before: The flow that the fit starts from.
-        objective: That of the fit.
+        after: The flow that the fit's weights go into.
         held_out: The points.
         steps: How many steps samples take, or `None` for a first fit, which is solved accurately.
             From noise to a table, that is scored by its likelihood.
@@ -44,7 +43,7 @@ class KeepBest:
     def __init__(
         self,
         before: Flow,
-        objective: Any,
+        after: Flow,
         held_out: HeldOut,
         steps: int | None,
         *,
@@ -52,8 +51,8 @@ class KeepBest:
         is_favoured: bool,
         watches: bool,
     ) -> None:
-        self._before, self._flow = before, replace(before, objective=objective)
-        self._flow = replace(self._flow, steps=getattr(objective, "steps", None) or steps or 100)
+        fixed = getattr(after.objective, "steps", None)
+        self._before, self._flow = before, replace(after, steps=fixed or steps or Flow.steps)
         self._steps, self._is_favoured, self._watches = steps, is_favoured, watches
         self._is_idle = not (competes or watches)
         rows = np.arange(min(len(held_out.source.x), _POINTS))
@@ -66,7 +65,7 @@ class KeepBest:
         )
         self.memory: dict[str, Any] = {
             "weights": jax.tree.map(_as_trained, nnx.state(before.model)),
-            "scores": self._scores(before.model) if competes else np.full(len(rows), np.inf),
+            "scores": self._scores(before) if competes else np.full(len(rows), np.inf),
             "kept": np.array(0),
             "checked": np.array(0),
         }
@@ -78,11 +77,13 @@ class KeepBest:
         if self._is_idle or not (step == steps or (self._watches and is_due)):
             return False
         model = state.model
-        scores, memory["checked"] = self._scores(model), np.array(step)
+        scores, memory["checked"] = self._scores(replace(self._flow, model=model)), np.array(step)
         if self._is_acceptable(scores):
             memory["weights"], memory["kept"] = nnx.state(model), np.array(step)
             memory["scores"] = min(memory["scores"], scores, key=np.mean)
-        return self._watches and step >= max(4 * memory["kept"], steps / 3)
+        # A reflow round competes with weights whose learning rate had already fallen.
+        patience = steps / (8 if self._steps is None else 3)
+        return self._watches and step >= max(4 * memory["kept"], patience)
 
     def result(self, last: Flow) -> tuple[Flow, dict[str, int]]:
         """The flow to keep, given the one that the fit ended with, and when it was reached."""
@@ -106,15 +107,16 @@ class KeepBest:
         is_strict = self._by_likelihood and len(best) < _FEW
         return loss <= (min(doubt, _NATS) if is_strict else doubt) or len(best) == 1
 
-    def _scores(self, model: nnx.Module) -> np.ndarray:
+    def _scores(self, flow: Flow) -> np.ndarray:
         """One for each point; lower is better."""
-        flow, x1 = replace(self._flow, model=model), self._x1
+        x1 = self._x1
         solving = flow.accurately(_RK4_STEPS) if self._steps is None else {}
         try:
             if self._by_likelihood:
                 key = None if x1.size <= _EXACT_DERIVATIVES else keys.derive(0)
-                density: Callable[..., Any] = flow.log_likelihood
-                return -np.asarray(density(x1, cond=self._cond, key=key, **solving), float)
+                return -np.asarray(
+                    flow.log_likelihood(x1, cond=self._cond, key=key, **solving), float
+                )
             return discrepancy(flow.solve(self._x0, cond=self._cond, **solving).x1, x1, self._cond)
         except SolverError:  # the paths of held-out points diverge
             return np.full(len(x1), np.inf)
