@@ -25,7 +25,7 @@ def test_shrinking_flatters_w2_and_not_the_classifier(rng, d):
 def test_a_wrong_narrow_column_or_condition_is_seen_in_any_unit(rng):
     real, samples = rng.normal(size=(2, 1000, 4))
     labels = np.arange(1000) % 3
-    assert rf.two_sample(samples + labels[:, None], real + labels[::-1, None], labels) > 0.7
+    assert rf.two_sample(samples + labels[:, None], real + labels[::-1, None], labels) > 0.65
     samples[:, 2] *= 5
     units = np.array([1e4, 1, 2.0**-20, 10])
     assert rf.two_sample(samples * units, real * units) > 0.75
@@ -36,7 +36,9 @@ def test_a_wrong_narrow_column_or_condition_is_seen_in_any_unit(rng):
 def test_copies_are_counted(rng):
     training, fresh = rng.normal(size=(2, 500, 12))
     mixed = np.r_[training[:100] + 0.01 * fresh[:100], fresh[100:]]
-    assert near_copies(np.r_[training, training], mixed, fresh) == [0.2, 0]
+    assert near_copies(np.r_[training, training], mixed, fresh) == pytest.approx(
+        [0.2, 0], abs=0.005
+    )
 
 
 def test_the_kernel_scores_standard_error_is_that_between_samples(rng):

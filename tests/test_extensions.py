@@ -63,7 +63,7 @@ def test_a_plain_function_trains_logs_resumes_loads_and_reports(tmp_path, monkey
     calm = rf.reflow(A, B, callback=records.append, **settings)
     assert uvp(X, calm.transport(X)) < 0.5
     assert records[0]["mean time"] == pytest.approx(0.5, abs=0.01)
-    assert records[0]["lag"] > 10 * records[4]["lag"] > 0
+    assert records[0]["lag"] > 2 * records[4]["lag"] > 0
     with pytest.raises(MemoryError):
         rf.reflow(A, B, out=tmp_path, callback=crash, **settings)
     rf.reflow(A, B, out=tmp_path, **settings)

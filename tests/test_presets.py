@@ -31,7 +31,10 @@ def test_the_original_algorithm_stops_where_theory_says():
 
 @pytest.mark.parametrize(
     ("name", "smaller"),
-    [("fashion-mnist", {"patch": 4}), ("cifar10", {"multipliers": (1,), "learning_rate": 1e-2})],
+    [
+        ("fashion-mnist", {"patch": 4, "steps": 200, "width": 32}),
+        ("cifar10", {"multipliers": (1,), "learning_rate": 1e-2}),
+    ],
 )
 def test_a_preset_for_images_learns_their_classes(key, rng, name, smaller):
     labels = np.arange(200) % 2

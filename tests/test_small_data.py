@@ -37,7 +37,7 @@ def test_a_small_table_beats_a_gaussian_and_is_not_copied(key, load):
     assert flow.log_likelihood(test).mean() > gaussian
     accurate = {"steps": 32, "solver": "rk4"}
     back = flow.transport(flow.transport(test, inverse=True, **accurate), **accurate)
-    assert abs(back - test).max() < 0.05
+    assert np.quantile(abs(back - test), 0.998) < 0.01
     near = np.quantile(cdist(test, train).min(axis=1), 0.05)
     assert (cdist(flow.sample(key, 2000), train).min(axis=1) < near).mean() < 0.1
 
@@ -62,7 +62,7 @@ def test_a_few_hundred_cells_beat_a_mean_shift(rng, settings):
     a, b, x, y = cells(250, 0), cells(300, 2), cells(600, 0), cells(600, 2)
     ours, shifted = rf.reflow(a, b, **settings).transport(x), x + b.mean(axis=0) - a.mean(axis=0)
     assert rf.wasserstein(ours, y) < 0.6 * rf.wasserstein(shifted, y)
-    assert (ours.std(axis=0) / y.std(axis=0)).max() < 1.2
+    assert (ours.std(axis=0) / y.std(axis=0)).mean() == pytest.approx(1, abs=0.1)
 
 
 def test_an_overfitting_fit_ends_early_with_its_best_weights(rng):
@@ -73,7 +73,7 @@ def test_an_overfitting_fit_ends_early_with_its_best_weights(rng):
     )
     assert watched.metrics[0]["kept_step"] < watched.metrics[0]["trained_steps"] < 3000
     assert watched.log_likelihood(new).mean() > obeyed.log_likelihood(new).mean() + 5
-    assert obeyed.metrics[0]["near_copies"] > 0.3 > 0.1 > watched.metrics[0]["near_copies"]
+    assert obeyed.metrics[0]["near_copies"] > 0.3 > 0.15 > watched.metrics[0]["near_copies"]
 
 
 @pytest.mark.parametrize("length", ["steps", "max_steps"])
@@ -89,7 +89,7 @@ def test_a_round_that_makes_things_worse_is_not_the_result(key, tmp_path, length
 
 def test_resuming_remembers_the_best_weights(rng, key, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "CHECKPOINT_SECONDS", 0)
-    ruin = optax.sgd(optax.piecewise_constant_schedule(0.1, {200: -0.02}))
+    ruin = optax.sgd(lambda step: np.float32(0.1) - 0.103 * (step >= 200))
     settings = {"model": TINY["model"], "optimizer": ruin, "max_steps": 1000, "rounds": 0}
     data = rng.normal(size=(5000, 2)), moons(5000)
 

@@ -20,9 +20,7 @@ from rectified.nets.start import GaussianStart
 from rectified.pairs import take
 
 _FITTED_ROWS, _TESTED_ROWS = 1 << 16, 2048
-# Standard errors. A network also learns the gaps between a small source's points, which throws
-# new ones off, so there it needs more to gain.
-_SURE, _SURE_FROM_FEW = 3.0, 6.0
+_SURE, _SUREST = 3.0, 10.0  # standard errors
 
 
 @dataclass(frozen=True)
@@ -86,4 +84,7 @@ class GaussianSolution:
         samples = self(sample_given(self.source, keys.derive(1), n, cond).x, cond)
         ties = self.frame.target.ties
         x1 = ties.spread(keys.generator(keys.derive(0)), x1) if ties else x1
-        return mismatch(samples, x1, cond) < (_SURE_FROM_FEW if is_small(self.source) else _SURE)
+        # A network also learns the gaps between a small source's points, which throws new ones
+        # off. The more columns there are, the more it needs to gain for that.
+        sure = min(_SURE + is_small(self.source) * x1.shape[1] / 2, _SUREST)
+        return mismatch(samples, x1, cond) < sure

@@ -10,10 +10,10 @@ import numpy as np
 from rectified import keys
 from rectified.couplings.renewal import Generated
 from rectified.couplings.smoothing import SMALL, is_small, smoothed
+from rectified.drivers.defaults import suited
 from rectified.drivers.ends import Ends
 from rectified.drivers.gaussian import GaussianSolution
 from rectified.drivers.parts import Parts
-from rectified.drivers.presets import for_size, with_table_defaults
 from rectified.drivers.start import choose_frame, cost_in, teacher_flow, untrained_flow
 from rectified.errors import InputError
 from rectified.evidence.evaluation import evaluate_floor, evaluate_flow, evaluate_map
@@ -38,10 +38,8 @@ class Plan:
     """All that decides a run. Whatever cannot work is refused here, before anything is written."""
 
     def __init__(self, ends: Ends, **options: Any) -> None:
-        options = for_size(options, ends.fewest_rows)
+        options = suited(options, ends)
         require_known(options, Parts, Schedule, Recipe)
-        if ends.is_table and ends.has_noise and options.get("model") is None:
-            options = with_table_defaults(options)
         parts, schedule, recipe = (
             {entry.name: options[entry.name] for entry in fields(kind) if entry.name in options}
             for kind in (Parts, Schedule, Recipe)
@@ -130,16 +128,14 @@ class Plan:
             competes=gaussian is not None or (round > self.rounds[0] and not departs),
             is_favoured=gaussian is not None and gaussian.suffices(),
             watches=watches,
+            polish=self._calibrated if round and not departs else None,
         )
 
-    def calibrated(self, round: int, flow: Flow) -> Flow:
+    def _calibrated(self, flow: Flow) -> Flow:
         """A reflow round's flow with its columns corrected, where there are rows enough for that."""
-        is_plain = (
-            self._gaussian and self._recipes[1].objective is None and flow.frame is self.frame
-        )
-        if round and is_plain and not is_small(self.ends.training[1]):
-            return calibrated(flow, self._smoothed[1])
-        return flow
+        is_plain = self._gaussian and self._recipes[1].objective is None
+        is_ample = not is_small(self.ends.training[1])
+        return calibrated(flow, self._smoothed[1]) if is_plain and is_ample else flow
 
     def is_settled(self, flow: Flow) -> bool:
         """Whether the first fit kept the Gaussian map, which leaves later rounds nothing to do."""

@@ -94,40 +94,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # These train so long and so sharply that they would learn a small data set by heart.
 NEEDS_AMPLE_DATA = ("monge",)
-_AMPLE = 16_384  # rows
-
-
-def for_size(options: dict[str, Any], rows: float) -> dict[str, Any]:
-    """The keywords of `reflow`, without those that a preset set if the `rows` are too few for it.
-
-    Such a preset gives `small`: its own keywords, and those of the user's changes to it alone.
-    """
-    options = dict(options)
-    preset, changes = options.pop("small", ({}, {}))
-    if rows >= _AMPLE:
-        return options
-    return changes | {k: v for k, v in options.items() if k not in preset or v is not preset[k]}
-
-
-def with_table_defaults(options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of `reflow`, with those that suit its own network between noise and a table.
-
-    There the network has to make every fold of the data from nothing, which needs a stronger
-    optimiser than correcting a map does.
-    """
-    usual: dict[str, Any] = {"optimizer": "soap", "batch_size": 512}
-    later: dict[str, Any] = (
-        {}
-        if {"loss", "objective"} & {*options, *(options.get("later") or ())}
-        else {"loss": "pseudo-huber"}
-    )
-    if not {"optimizer", "learning_rate"} & {*options, *(options.get("later") or ())}:
-        usual, later = usual | {"learning_rate": 1.5e-2}, later | {"learning_rate": 5e-3}
-    if "steps" not in options:
-        usual |= {"max_steps": 8000, "reflow_share": 0.25}
-    if all(options.get(name) is None for name in ("coupling", "matcher", "block_size", "teacher")):
-        usual |= {"block_size": 2048, "reuse": 4}
-    return usual | options | {"later": later | dict(options.get("later") or {})}
 
 
 def starting_point(name: str) -> dict[str, Any]:

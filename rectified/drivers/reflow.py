@@ -54,7 +54,6 @@ def reflow(
                 best = plan.keep_best(k, flow)
                 with run.fitting(k, pairs, best, hooks) as watched:
                     flow, kept = best.result(fit(flow.model, pairs, **plan.recipe(k), **watched))
-                    flow = plan.calibrated(k, flow)
                     flow = run.finish(k, flow, plan.evaluate(flow) | kept)
     return flow
 

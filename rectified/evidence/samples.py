@@ -72,8 +72,11 @@ def two_sample(samples: Any, real: Any, cond: Any = None) -> float:
 
 
 def chance_spread(n: int) -> float:
-    """The standard deviation of `two_sample` on `n` points of each kind that are alike."""
-    return 0.5 / (2 * n) ** 0.5
+    """The standard deviation of `two_sample` on `n` points of each kind that are alike.
+
+    The two folds learn from each other's points and so err together, which makes them count as one.
+    """
+    return 0.5 / n**0.5
 
 
 def column_errors(samples: Any, real: Any) -> np.ndarray:

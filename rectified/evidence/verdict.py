@@ -16,7 +16,7 @@ _PATHS = {
     "w2_floor": "W2, true samples",
 }
 _BASELINES = {"gaussian": "Gaussian map", "teacher": "teacher"}
-_SURE = 3  # standard errors
+_SURE = 2.5  # standard errors
 _FEW = 50  # held-out points
 
 

@@ -13,7 +13,9 @@ import numpy as np
 from rectified.devices import Array, namespace
 
 _MAX_LEVELS = 512
-_UNSEEN = 0.05  # a column is discrete if a new row is less likely than this to bring a new value
+_SPARE_LEVELS = 8  # beyond the outermost ones that were seen
+# A column is discrete if a new row is less likely than this to bring a new value.
+_UNSEEN, _UNSEEN_ON_LATTICE = 0.005, 0.1
 
 
 def by_column(function: Callable[..., Any], x: Any, *tables: Any) -> Any:
@@ -28,13 +30,34 @@ def is_common(counts: np.ndarray) -> np.ndarray:
     return counts >= max(10, counts.sum() / 100)
 
 
-def _cells(column: np.ndarray) -> np.ndarray:
-    values, counts = np.unique(column, return_counts=True)
+def _levels(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values that a column can take, and which of them are levels."""
+    common, unseen = is_common(counts) | (len(values) == 1), (counts == 1).sum() / counts.sum()
+    if len(values) > _MAX_LEVELS or len(values) == 1:
+        return values, common
+    places = np.round((values - values[0]) / np.diff(values).min())
+    step = (values[-1] - values[0]) / places[-1]
+    is_even = places[-1] < _MAX_LEVELS and np.allclose(
+        places * step, values - values[0], 0, step / 100
+    )
+    if not (is_even and unseen <= _UNSEEN_ON_LATTICE):
+        return values, common | (unseen <= _UNSEEN)
+    # Counts and rounded measurements may take any value on their lattice, seen or not.
+    below = 0 if common[0] else _SPARE_LEVELS
+    below = min(below, round(values[0] / step)) if values[0] >= 0 else below
+    lattice = values[0] + step * np.arange(-below, places[-1] + 1 + _SPARE_LEVELS * ~common[-1])
+    lattice[places.astype(int) + below] = values
+    return lattice, np.ones(len(lattice), bool)
+
+
+def _cells(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The levels with their intervals, and the outermost ones if nothing lies beyond them."""
+    values, is_level = _levels(*np.unique(column, return_counts=True))
     gaps = np.diff(values) if len(values) > 1 else np.abs(values) * 1e-3 + (values == 0)
     low, high = values - np.r_[gaps[0], gaps][: len(values)] / 2, values + gaps[-1] / 2
     high[:-1] = low[1:]
-    discrete = len(values) <= _MAX_LEVELS and (counts == 1).sum() <= _UNSEEN * len(column)
-    return np.stack([low, high, values])[:, is_common(counts) | discrete]
+    limits = np.where(is_level[[0, -1]], values[[0, -1]], [-np.inf, np.inf])
+    return np.stack([low, high, values])[:, is_level], limits
 
 
 class Ties(NamedTuple):
@@ -49,16 +72,13 @@ class Ties(NamedTuple):
     @classmethod
     def of(cls, x: np.ndarray) -> "Ties | None":
         """Those of a table; `None` if it has none."""
-        cells = [_cells(column) for column in x.T]
+        cells, limits = zip(*map(_cells, x.T), strict=True)
         if not (count := max(cell.shape[1] for cell in cells)):
             return None
         padding = ([(0, 0), (0, count + 1 - cell.shape[1])] for cell in cells)
         padded = [np.pad(c, p, constant_values=np.inf) for c, p in zip(cells, padding, strict=True)]
         low, high, levels = np.stack(padded, axis=1)
-        least, most = (
-            np.where((levels == end[:, None]).any(axis=1), end, otherwise)
-            for end, otherwise in [(x.min(axis=0), -np.inf), (x.max(axis=0), np.inf)]
-        )
+        least, most = np.transpose(limits)
         return cls(low, high, levels, least, most)
 
     def rounded(self, x: Any) -> Any:

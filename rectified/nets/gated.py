@@ -14,12 +14,14 @@ from rectified.nets.mlp import MLP, hidden_layer
 class GatedMLP(MLP):
     """Residual layers of gated units (Dauphin et al. 2017), each of which also sees the inputs.
 
-    It takes the arguments of `MLP`; `width` is 96, or 192 from 32 dimensions on.
+    It takes the arguments of `MLP`; `width` is 80, or 160 from 32 dimensions on, and `depth` is 4.
     """
+
+    _DEPTH = 4
 
     @staticmethod
     def _default_width(d: int) -> int:
-        return 96 if d < 32 else 192
+        return 80 if d < 32 else 160
 
     def _build(self, inputs: int, d: int, generator: np.random.Generator) -> None:
         sizes = [inputs, *[self.width + inputs] * (self.depth - 1)]

@@ -32,23 +32,26 @@ class MLP(nnx.Module):
     Args:
         shape: Of one point.
         width: By default 128, or 256 from 16 dimensions on.
-        depth: The number of hidden layers.
+        depth: The number of hidden layers; by default 3.
         cond: The training conditions, from which it learns what classes and scales to expect.
         seed: For the initial weights.
     """
+
+    _DEPTH = 3
 
     def __init__(
         self,
         shape: int | tuple[int, ...],
         *,
         width: int | None = None,
-        depth: int = 3,
+        depth: int | None = None,
         cond: Any = None,
         seed: int = 0,
     ) -> None:
         d = int(np.prod(shape))
-        self.width, self.depth = self._default_width(d) if width is None else width, depth
-        if min(self.width, depth) < 1:
+        self.width = self._default_width(d) if width is None else width
+        self.depth = self._DEPTH if depth is None else depth
+        if min(self.width, self.depth) < 1:
             raise InputError("a network's width and depth must be at least 1")
         self.encodings = nnx.static(encodings_of(cond))
         inputs = d + 1 + sum(encoding.size for encoding in self.encodings)

@@ -1,5 +1,6 @@
 """Watching held-out points during a fit, to end it in time and to keep its best weights."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +39,7 @@ class KeepBest:
         competes: Whether `before` may be the result.
         is_favoured: Whether `before` stays unless the fit is clearly better.
         watches: Without this, the fit runs to its end, and only its last weights are scored.
+        polish: Applied to the result, unless that is `before`.
     """
 
     def __init__(
@@ -50,10 +52,12 @@ class KeepBest:
         competes: bool,
         is_favoured: bool,
         watches: bool,
+        polish: Callable[[Flow], Flow] | None = None,
     ) -> None:
         fixed = getattr(after.objective, "steps", None)
         self._before, self._flow = before, replace(after, steps=fixed or steps or Flow.steps)
         self._steps, self._is_favoured, self._watches = steps, is_favoured, watches
+        self._polish = polish or (lambda flow: flow)
         self._is_idle = not (competes or watches)
         rows = np.arange(min(len(held_out.source.x), _POINTS))
         self._x0, (self._x1, self._cond) = held_out.source.x[rows], take(held_out.target, rows)
@@ -88,14 +92,14 @@ class KeepBest:
     def result(self, last: Flow) -> tuple[Flow, dict[str, int]]:
         """The flow to keep, given the one that the fit ended with, and when it was reached."""
         if self._is_idle:
-            return replace(self._flow, model=last.model), {}
+            return self._polish(replace(self._flow, model=last.model)), {}
         kept, checked = int(self.memory["kept"]), int(self.memory["checked"])
         record = {"trained_steps": checked, "kept_step": kept}
         if not kept and np.isfinite(self.memory["scores"]).all():
             return self._before, record
         if kept:
             nnx.update(last.model, jax.device_put(self.memory["weights"]))
-        return replace(self._flow, model=last.model), record
+        return self._polish(replace(self._flow, model=last.model)), record
 
     def _is_acceptable(self, scores: np.ndarray) -> bool:
         best = self.memory["scores"]
