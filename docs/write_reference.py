@@ -3,16 +3,19 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
+
+import rectified as rf
 
 DOCS = Path(__file__).parent
 PACKAGE = DOCS.parent / "rectified"
 PAGES = {
-    "training": ("training", "reports", "cli", "nets"),
+    "training": ("drivers", "options", "training", "objectives", "runs", "nets"),
     "data": ("data", "couplings", "pairs", "errors"),
     "transport": ("ot",),
     "flows": ("flows",),
-    "geometry": ("geometry", "viz"),
+    "geometry": ("geometry", "evidence", "viz"),
 }
 
 
@@ -22,7 +25,6 @@ def _public() -> Iterator[tuple[str, str, str]]:
         for node in ast.parse((PACKAGE / index).read_text("utf-8")).body:
             if isinstance(node, ast.ImportFrom) and node.module:
                 module = node.module.removeprefix("rectified.")
-                module = module.replace("reports.illustrated", "training.reflow")  # only wraps it
                 yield from ((prefix + alias.name, module, alias.name) for alias in node.names)
 
 
@@ -39,15 +41,31 @@ def _parameters(node: ast.FunctionDef | ast.ClassDef) -> str:
     return ast.unparse(node.args).removeprefix("self").removeprefix("cls").removeprefix(", ")
 
 
+def _options(name: str) -> list[tuple[str, str]]:
+    """The fields of a class that are declared in options.py, each with its help."""
+    kind = getattr(rf, name.removeprefix("rf."), None)
+    entries = fields(kind) if hasattr(kind, "__dataclass_fields__") else ()
+    return [
+        (f"{e.name}={e.default!r}", e.metadata["help"]) for e in entries if "help" in e.metadata
+    ]
+
+
 def _entry(name: str, node: ast.FunctionDef | ast.ClassDef, level: str) -> Iterator[str]:
     is_property = any("property" in ast.unparse(mark) for mark in node.decorator_list)
     parameters = _parameters(node)
     yield f"\n{level} `{name}`\n"
-    if parameters and not is_property:
+    if parameters and not is_property and not _options(name):
         yield f"`{node.name}({parameters})`\n"
+    is_list = False
     for line in (ast.get_docstring(node) or "").splitlines():
-        is_item = line.startswith("    ") and not line.startswith("     ")
-        yield "- `{}`:{}".format(*line.strip().split(":", 1)) if is_item else line.strip()
+        is_list = line in ("Args:", "Attributes:", "Raises:") or (is_list and bool(line))
+        is_item = is_list and line.startswith("    ") and not line.startswith("     ")
+        if is_item:
+            yield "- `{}`:{}".format(*line.strip().split(":", 1))
+        else:
+            yield line.strip() if is_list else line
+    if options := _options(name):
+        yield from ["", *(f"- `{option}`: {text}" for option, text in options)]
     for member in node.body if isinstance(node, ast.ClassDef) else ():
         if getattr(member, "name", "_")[0] != "_" and ast.get_docstring(member):
             yield from _entry(f"{name}.{member.name}", member, "###")
