@@ -1,5 +1,7 @@
 """A few hundred rows, and what the held-out points decide."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -89,7 +91,11 @@ def test_a_round_that_makes_things_worse_is_not_the_result(key, tmp_path, length
 
 def test_resuming_remembers_the_best_weights(rng, key, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "CHECKPOINT_SECONDS", 0)
-    ruin = optax.sgd(lambda step: np.float32(0.1) - 0.103 * (step >= 200))
+
+    def learn_then_drift(gradients, step, weights):
+        return jax.tree.map(lambda g: jnp.where(step < 200, -0.1 * g, 0.002), gradients), step + 1
+
+    ruin = optax.GradientTransformation(lambda weights: jnp.zeros((), int), learn_then_drift)
     settings = {"model": TINY["model"], "optimizer": ruin, "max_steps": 1000, "rounds": 0}
     data = rng.normal(size=(5000, 2)), moons(5000)
 

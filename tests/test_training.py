@@ -271,3 +271,13 @@ def test_nothing_compiles_in_a_later_round_or_a_second_call(key, data):
     assert 0 < after_first_reflow == last
     assert use(1) == first, compiled[first:]
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_distillation_keeps_text_labels_at_both_ends_and_always_distils(rng):
+    labels, x = (np.arange(1200) % 12).astype(str), rng.normal(size=(1200, 1))
+    shift = 10.0 * labels.astype(int)[:, None]
+    given = {"cond": labels, "renewal": rf.Renewal(2048, None), "max_steps": 200}
+    flow = rf.reflow(x + shift, x - shift, source_cond=labels, rounds=0, **given)
+    student = rf.distill(flow, x - shift, **given)
+    np.testing.assert_allclose(student.transport(x + shift, cond=labels), x - shift, atol=1.5)
+    assert rf.reflow(x, x**3, rounds=1, steps=50, later={"times": rf.Grid(2), "steps": 1}).distilled

@@ -169,3 +169,24 @@ def test_a_warped_flow_agrees_with_its_velocity_and_with_jit(rng):
     np.testing.assert_allclose(jax.jit(flow.transport)(x), y, atol=1e-3)
     np.testing.assert_allclose(rf.integrate(flow.velocity, x, solver="rk4").x1, y, atol=0.05)
     np.testing.assert_allclose(jax.jit(flow.log_likelihood)(y), flow.log_likelihood(y), atol=1e-2)
+
+
+def test_a_rare_far_cluster_is_no_outlier(rng):
+    source, target, new = rng.normal(size=(3, 6000, 2))
+    target[:120, 0] += 40
+    flow = rf.reflow(source, target, **QUICK | {"rounds": 0})
+    assert (flow.transport(new)[:, 0] > 20).mean() == pytest.approx(0.02, abs=0.007)
+
+
+def test_a_warped_velocity_can_be_solved_and_can_teach(key, rng):
+    table, noise = people(rng, 3000), rng.normal(size=(500, 2))
+    flow = rf.reflow(None, table, **QUICK | {"rounds": 0})
+    solved = rf.integrate(flow.velocity, noise, steps=12, solver="rk4").x1
+    assert (abs(solved - flow.transport(noise)).mean(axis=0) < 0.02 * table.std(axis=0)).all()
+    student = rf.reflow(None, table, teacher=flow.velocity, **QUICK)
+    assert worst_column(student.sample(key, 3000), table) < 0.06
+
+
+def test_gradients_pass_through_rounding(rng):
+    flow, z = warped(np.round(rng.normal(size=(2000, 1)) * 3)), jnp.linspace(-1, 1, 50)[:, None]
+    assert jax.grad(lambda z: flow.transport(z).mean())(z).sum() == pytest.approx(3, rel=0.15)

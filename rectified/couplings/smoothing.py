@@ -37,7 +37,7 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
         return data
     d = point_shape(data)[0]
     if not isinstance(data, Empirical) or len(data) * d > 4 * _ELEMENTS:
-        return _Spread(data, scaling)
+        return _Spread(data, scaling) if scaling.ties else data
     n, (x, cond) = len(data), data[data.rows]
     copies = max(1, min(_COPIES, min(_ROWS, _ELEMENTS // d) // n))
     rows = np.tile(np.arange(n), copies)
@@ -49,7 +49,7 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
         drawn = near[rows[:, None], generator.integers(_NEIGHBOURS, size=(len(rows), len(_SIGNS)))]
 
         def jittered(values: np.ndarray) -> np.ndarray:
-            centre = values[near].mean(axis=1)[rows]
+            centre = (sum(values[column] for column in near.T) / _NEIGHBOURS)[rows]
             noise = sum(sign * values[drawn[:, k]] for k, sign in enumerate(_SIGNS))
             new = centre + (1 - _JITTER**2) ** 0.5 * (values - centre) + _JITTER * noise
             # Neighbours lie nearer the middle than their row does, which shrinks the whole.

@@ -27,3 +27,10 @@ def numbered(data: Distribution, names: tuple[str, ...]) -> Distribution:
     text = data.cond.astype(str)  # a file with only the classes 1 and 2 has them as numbers
     codes = np.where(np.isin(text, names), np.searchsorted(names, text), -1)
     return replace(data, cond=codes.astype(np.int32))
+
+
+def named(data: Distribution, names: tuple[str, ...]) -> Distribution:
+    """The inverse of `numbered`. A class that is not among `names` gets the empty name."""
+    if not names or not isinstance(data, Empirical) or data.cond is None:
+        return data
+    return replace(data, cond=np.array([*names, ""])[data.cond])

@@ -33,6 +33,8 @@ class Ends:
         source, target = as_source_and_target(source, target, cond, source_cond)
         self.class_names = class_names(source, target)
         self._whole = [numbered(end, self.class_names) for end in (source, target)]
+        if isinstance(validation, list) and len(validation) == 2:
+            validation = tuple(validation)
         if not isinstance(validation, tuple) or hasattr(validation, "cond"):
             validation = None, validation
         if len(validation) != 2:
@@ -52,7 +54,12 @@ class Ends:
     def _checked(self, points: Any, end: Distribution, name: str) -> Distribution:
         name, columns = f"the {name}'s validation data", column_names(end)
         x, cond = points if isinstance(points, tuple) and len(points) == 2 else (points, None)
-        data = as_distribution(x, cond, name)
+        try:
+            data = as_distribution(x, cond, name)
+        except InputError as error:
+            raise InputError(
+                f"{error}; with conditions, pass validation=(None, (x, cond))"
+            ) from None
         if isinstance(data, Empirical):
             data = replace(data, x=aligned(data.x, data.columns, columns, name))
         if point_shape(data) != point_shape(end):

@@ -49,6 +49,7 @@ def refuse_idle_flags(flags: Mapping[str, Any], given: set[str]) -> None:
         (value["teacher"] is not None, first_fit | shaping | {"network"}, "a --teacher"),
         (value["distill"] is not None, {"reflow_times"}, "--distill"),
     ]
+    given = given - ({"network"} if network == "mlp" else set())
     for applies, idle, cause in rules:
         if applies and idle & given:
             raise InputError(f"--{min(idle & given).replace('_', '-')} has no effect with {cause}")
@@ -67,6 +68,8 @@ def _keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
         keywords["cost"] = Cost(cond_weight=flags["cond_weight"])
     if "teacher" in flags:
         teacher = load(flags["teacher"])
+        if flags.get("standardize") is False:  # a preset's, as the teacher's frame decides
+            del keywords["standardize"]
         return keywords | {"teacher": teacher, "model": teacher.model}
     kind = flags.get("network")
     shape = {name: flags[name] for name in options_of(kind or "mlp") if name in flags}

@@ -24,6 +24,7 @@ from rectified.memory import digest
 from rectified.nets.gated import GatedMLP
 from rectified.nets.mlp import MLP
 from rectified.nets.potential import GradientField
+from rectified.objectives.flow_matching import FlowMatching
 from rectified.options import Later, Schedule, require_known
 from rectified.pairs import take
 from rectified.runs.fingerprints import describe
@@ -77,7 +78,8 @@ class Plan:
 
     def _start(self) -> None:
         ends, parts, first = self.ends, self.parts, self._recipes[0]
-        seeks_monge = parts.pairs_optimally and first.objective is None and first.path is linear
+        is_plain = type(first.minimised) is FlowMatching and first.minimised.path is linear
+        seeks_monge = parts.pairs_optimally and is_plain
         between_tables = GradientField if seeks_monge else MLP
         default = MLP if not ends.is_table else GatedMLP if ends.has_noise else between_tables
         flow = untrained_flow(ends, parts, default, self.frame, self.schedule.seed)
@@ -119,13 +121,14 @@ class Plan:
         # These depart from the data on purpose, so being close to it says nothing.
         departs = self.parts.is_unbalanced or (round > 0 and self.parts.renewal.guidance != 1)
         watches = not self._has_steps[round > 0] and not departs
+        follows = round > self.rounds[0] and not hasattr(self.objective(round), "steps")
         gaussian = self._gaussian if watches and round == 0 else None
         return KeepBest(
             flow,
             replace(flow, objective=self.objective(round), frame=self.frame),
             self.ends.held_out,
             steps=1 if round else None,
-            competes=gaussian is not None or (round > self.rounds[0] and not departs),
+            competes=gaussian is not None or (follows and not departs),
             is_favoured=gaussian is not None and gaussian.suffices(),
             watches=watches,
             polish=self._calibrated if round and not departs else None,
@@ -133,14 +136,14 @@ class Plan:
 
     def _calibrated(self, flow: Flow) -> Flow:
         """A reflow round's flow with its columns corrected, where there are rows enough for that."""
-        is_plain = self._gaussian and self._recipes[1].objective is None
+        is_plain = self._gaussian and type(self.objective(1)) is FlowMatching
         is_ample = not is_small(self.ends.training[1])
         return calibrated(flow, self._smoothed[1]) if is_plain and is_ample else flow
 
     def is_settled(self, flow: Flow) -> bool:
         """Whether the first fit kept the Gaussian map, which leaves later rounds nothing to do."""
         is_kept = self._gaussian and flow.metrics and flow.metrics[0].get("kept_step") == 0
-        is_plain = self._recipes[1].objective is None and not hasattr(self.objective(1), "steps")
+        is_plain = type(self.objective(1)) is FlowMatching
         return bool(is_kept) and is_plain and not self._has_steps[1]
 
     def evaluate(self, flow: Flow) -> dict[str, Any]:
@@ -159,6 +162,8 @@ class Plan:
             rows["teacher"] = evaluate_flow(self._teacher, held_out)
         if self.parts.has_built_coupling and self.ends.is_split:
             rows["seen_by_coupling"] = True
+        if any(end.reach is not None and not end.warp for end in self.frame[:2]):
+            rows["has_outliers"] = True
         return evaluate_floor(held_out) | rows
 
     @property

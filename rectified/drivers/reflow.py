@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rectified.couplings.renewal import Renewal
+from rectified.data.labels import named
 from rectified.drivers.ends import Ends
 from rectified.drivers.plan import Plan
 from rectified.flows.flow import Flow
@@ -66,4 +67,5 @@ def distill(flow: Flow, target: Any, *, to_steps: int = 1, **settings: Any) -> F
     """
     later = {**settings.pop("later", {}), "times": Grid(to_steps)}
     settings = {"model": flow.model, "renewal": Renewal(repair=None), **settings}
-    return reflow(flow.source, target, rounds=1, teacher=flow, later=later, **settings)
+    source = named(flow.source, flow.class_names)
+    return reflow(source, target, rounds=1, teacher=flow, later=later, **settings)

@@ -11,7 +11,7 @@ from rectified.drivers.ends import Ends
 from rectified.drivers.parts import Parts
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
-from rectified.flows.frame import Frame
+from rectified.flows.frame import Frame, outer_velocity
 from rectified.flows.framing import frame_of
 from rectified.nets.conditioning import expect_origins
 from rectified.nets.foreign import as_module, is_model
@@ -19,11 +19,18 @@ from rectified.ot.costs import Cost, as_cost
 from rectified.pairs import take
 
 
+def _opened(teacher: Any) -> tuple[Any, Frame | None]:
+    """A teacher's network, and its frame if it has one, where it is far easier to solve."""
+    if isinstance(teacher, Flow):
+        return teacher.model, teacher.frame
+    return teacher.args if getattr(teacher, "func", None) is outer_velocity else (teacher, None)
+
+
 def choose_frame(ends: Ends, parts: Parts, standardize: bool | None) -> Frame:
     """The given frame, or the one that suits the data."""
-    taught = parts.teacher.frame if isinstance(parts.teacher, Flow) else None
+    network, taught = _opened(parts.teacher)
     # A student that starts from its teacher's weights must share the teacher's coordinates.
-    if frame := parts.frame or (taught if taught and parts.teacher.model is parts.model else None):
+    if frame := parts.frame or (taught if taught and network is parts.model else None):
         if standardize not in (None, frame.standardized):
             raise InputError("standardize has no effect on a frame that is given or inherited")
         return frame
@@ -68,7 +75,8 @@ def untrained_flow(ends: Ends, parts: Parts, default: type, frame: Frame, seed: 
 def teacher_flow(teacher: Any, student: Flow) -> Flow:
     """A teacher of any kind as a flow on the student's data."""
     if not isinstance(teacher, Flow):
-        return replace(student, model=teacher, frame=Frame(), steps=Flow.steps)
+        network, frame = _opened(teacher)
+        return replace(student, model=network, frame=frame or Frame(), steps=Flow.steps)
     for name in ("columns", "class_names"):
         theirs, ours = getattr(teacher, name), getattr(student, name)
         if theirs and ours and theirs != ours:

@@ -79,6 +79,8 @@ def verdict(metrics: Metrics) -> str:
         said.append("Training did not improve on where it started, which is kept.")
     elif kept[-1] != last["round"]:
         said.append(f"Round {last['round']} was no better, so round {kept[-1]}'s flow is kept.")
+    if last.get("has_outliers"):
+        said.append("A few rows lie very far out, and training saw them at the edge of the rest.")
     if last.get("seen_by_coupling"):
         said.append("Your coupling may have trained on these points: give validation points.")
     if n < _FEW:

@@ -139,7 +139,9 @@ class Flow:
     def as_data(self, x: Any, end: int = 1) -> Any:
         """Points at the source (`end` 0) or the target, with that data's range and levels."""
         if ties := self.frame.at(float(end)).ties:
-            x = ties.rounded(x.reshape(len(x), -1)).reshape(x.shape)
+            held = jax.lax.stop_gradient(x) if is_traced(x) else x
+            # Gradients pass as if nothing were rounded.
+            x = ties.rounded(held.reshape(len(x), -1)).reshape(x.shape) + (x - held)
         return x.clip(0, 255) if self.uint8[end] else x
 
     def solve(

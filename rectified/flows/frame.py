@@ -95,10 +95,11 @@ class Frame(NamedTuple):
         if isinstance(outer, float | np.floating) and outer in (0, 1):
             return target if outer else source
         linear = ((1 - outer) * a + outer * b for a, b in zip(source[:3], target[:3], strict=True))
-        warp = target.warp.partway(outer) if target.warp else None
-        return Scaling(*linear)._replace(
-            warp=source.warp.partway(1 - outer) if source.warp else warp
-        )
+        here = Scaling(*linear)
+        for end, share in [(source, 1 - outer), (target, outer)]:
+            if end.warp:  # by each column's share of the unit, which keeps paths nearly straight
+                here = here._replace(warp=end.warp.partway(share, share * end.unit / here.unit))
+        return here
 
     def centred(self, cond: Any) -> Any:
         """The conditions as the network sees them."""

@@ -79,15 +79,14 @@ def _warped(draw: Draw, standardize: bool) -> Scaling:
     ties = Ties.of(tied)
     x = ties.spread(keys.generator(keys.derive(0)), tied) if ties else tied
     spreads = x[rows].std(axis=0)
-    widths = np.where(spreads > 0, spreads / np.sqrt(np.mean(spreads**2) or 1), 1)
-    scaling = _scaling(x[rows], widths)
     dtype = np.promote_types(draw.x.dtype, np.float32)
-    scaling = Scaling(*(part.astype(dtype) for part in scaling[:3]))._replace(ties=ties)
+    widths = np.where(spreads > 0, spreads, 1).astype(dtype)
+    scaling = Scaling(x[rows].mean(axis=0).astype(dtype), np.ones((), dtype), widths, ties=ties)
     values = continuous_columns(draw.cond)
     features = np.c_[np.ones(len(x)), np.empty((len(x), 0)) if values is None else values]
     features[:, 1:] -= features[:, 1:].mean(axis=0)
     groups = [(members, features[members]) for members in _classes(draw)]
-    units = np.ones_like(widths) if standardize else np.sqrt(widths)
+    units = np.ones_like(widths) if standardize else np.sqrt(widths, dtype=float)
     warp = Warp.of((x - scaling.mean) / scaling.unit, tied, groups, units)
     return _within_reach(scaling._replace(warp=warp), x, x[rows])
 

@@ -6,6 +6,7 @@ import numpy as np
 
 MAX_MIXED_COLUMNS = 512  # wider tables are taken column by column
 FAR = 12.0  # deviations of the bulk
+_GROUP, _FAR_FOR_A_GROUP = 5, 100.0  # so many far rows are a cluster or a tail, up to a point
 
 _SHRINKAGES = np.r_[np.logspace(-6, -1, 11), 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1]
 _RIDGES = np.logspace(-3, 4, 15)
@@ -13,11 +14,12 @@ _FOLDS, _VALIDATED_ROWS = 5, 4096
 
 
 def bulk_rows(x: np.ndarray) -> np.ndarray:
-    """Which rows lie within `FAR` deviations in every column, judged by its central 95%."""
+    """Which rows are no outliers in any column, judged by its central 95%."""
     skipped = max(len(x) // 40, int(len(x) > 15))
     low, high = np.partition(x, (skipped, -1 - skipped), axis=0)[[skipped, -1 - skipped]]
-    near = (abs(x - (low + high) / 2) <= FAR * (high - low) / 4) | (high == low)
-    rows = near.all(axis=1)
+    distances = abs(x - (low + high) / 2) / np.where(high > low, (high - low) / 4, np.inf)
+    is_group = ((distances > FAR) & (distances <= _FAR_FOR_A_GROUP)).sum(axis=0) >= _GROUP
+    rows = (distances <= np.where(is_group, _FAR_FOR_A_GROUP, FAR)).all(axis=1)
     return rows | (rows.mean() < 0.8)  # so many far rows are no outliers
 
 

@@ -43,11 +43,11 @@ class Warp(NamedTuple):
         stretch = Stretch.between(np.eye(d), covariance((z - mean) / std), units)
         return warp._replace(stretch=stretch._replace(rates=(stretch.rates / _THIN).clip(max=1)))
 
-    def partway(self, share: Any) -> "Warp":
-        """The warp that lies this share of the way from the identity."""
-        stretch = self.stretch
+    def partway(self, share: Any, shares: Any) -> "Warp":
+        """The warp whose stretch is a `share`, and whose curves `shares`, from the identity."""
+        stretch, shares = self.stretch, shares[:, None]
         stretch = stretch and stretch._replace(rates=1 - share + share * stretch.rates)
-        return Warp(self.scores, (1 - share) * self.scores + share * self.values, stretch)
+        return Warp(self.scores, (1 - shares) * self.scores + shares * self.values, stretch)
 
     def inward(self, x: Any) -> Any:
         return self._stretched(by_column(_interpolated, x, self.values, self.scores), -1)

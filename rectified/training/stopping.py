@@ -67,9 +67,10 @@ class KeepBest:
             and len(before.shape) == 1
             and self._flow.has_velocity
         )
+        rival = replace(before, steps=self._flow.steps)
         self.memory: dict[str, Any] = {
             "weights": jax.tree.map(_as_trained, nnx.state(before.model)),
-            "scores": self._scores(before) if competes else np.full(len(rows), np.inf),
+            "scores": self._scores(rival) if competes else np.full(len(rows), np.inf),
             "kept": np.array(0),
             "checked": np.array(0),
         }
