@@ -52,7 +52,8 @@ def test_evaluate_repeats_the_closing_table(capsys):
     closing = capsys.readouterr().out
     assert run("evaluate run") == 0
     table = capsys.readouterr().out
-    assert "straightness" in table
+    for text in ("straightness", "Gaussian map", "near-copies", "A classifier cannot tell"):
+        assert text in table
     assert table in closing
 
 

@@ -1,6 +1,7 @@
 """More points like a small table's own, so that a network cannot learn those by heart."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any, TypeGuard
 
 import jax
@@ -49,7 +50,7 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
         drawn = near[rows[:, None], generator.integers(_NEIGHBOURS, size=(len(rows), len(_SIGNS)))]
 
         def jittered(values: np.ndarray) -> np.ndarray:
-            centre = (sum(values[column] for column in near.T) / _NEIGHBOURS)[rows]
+            centre = (reduce(np.add, (values[k] for k in near.T)) / _NEIGHBOURS)[rows]
             noise = sum(sign * values[drawn[:, k]] for k, sign in enumerate(_SIGNS))
             new = centre + (1 - _JITTER**2) ** 0.5 * (values - centre) + _JITTER * noise
             # Neighbours lie nearer the middle than their row does, which shrinks the whole.

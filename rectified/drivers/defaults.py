@@ -28,7 +28,7 @@ def suited(options: dict[str, Any], ends: Ends) -> dict[str, Any]:
 
 
 def _from_noise(options: dict[str, Any]) -> dict[str, Any]:
-    """From noise, a network has to make every fold of a table, and one step has to keep it sharp."""
+    """From noise, a network has to make every fold of a table, and one step to keep it sharp."""
     later = dict(options.get("later") or {})
     given = {name for name, value in (options | later).items() if value is not None}
     usual: dict[str, Any] = {"optimizer": "soap", "batch_size": 512}

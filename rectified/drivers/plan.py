@@ -135,7 +135,7 @@ class Plan:
         )
 
     def _calibrated(self, flow: Flow) -> Flow:
-        """A reflow round's flow with its columns corrected, where there are rows enough for that."""
+        """A reflow round's flow with its columns corrected, if there are rows enough."""
         is_plain = self._gaussian and type(self.objective(1)) is FlowMatching
         is_ample = not is_small(self.ends.training[1])
         return calibrated(flow, self._smoothed[1]) if is_plain and is_ample else flow

@@ -47,8 +47,8 @@ def reflow(
     with open_run(out, plan, callback) as run:
         for k in plan.rounds:
             pairs = pairs if k == 0 else run.keep(k, plan.pairs(k, flow, old=pairs))
-            if k in run.finished:
-                flow = run.flow(k)
+            if finished := run.finished(k):
+                flow = finished
             elif plan.is_settled(flow):  # the Gaussian map won, and is straight and optimal
                 flow = run.finish(k, flow, flow.metrics[-1] | {"trained_steps": 0})
             else:

@@ -43,16 +43,16 @@ class Run:
         self._metrics: tuple[dict[str, Any], ...] = ()
         self._pools: list[Pool] = []
         self._began = time.perf_counter()
-        self.finished: list[int] = []
+        self._rounds: list[int] = []
 
     def keep(self, round: int, pairs: Generated) -> Pool:
         """A round's generated pairs as a coupling, which stores them once they are needed."""
         self._pools.append(Pool(pairs, self._folder / "pairs" / str(round), self._is_shared))
         return self._pools[-1]
 
-    def flow(self, round: int) -> Flow:
-        """The result of a finished round."""
-        raise NotImplementedError
+    def finished(self, round: int) -> Flow | None:
+        """The result of a round that an earlier call finished."""
+        return None
 
     @contextmanager
     def fitting(
@@ -84,7 +84,7 @@ class Run:
 
     def _require_disk(self) -> None:
         plan, rounds = self._plan, self._plan.rounds[-1]
-        if rounds and rounds not in self.finished:
+        if rounds and rounds not in self._rounds:
             pairs = plan.parts.renewal.size(*plan.ends.training) * min(rounds, 2)
             written = sum(path.stat().st_size for path in self._folder.glob("pairs/*/*"))
             require_room(
@@ -108,9 +108,12 @@ class StoredRun(Run):
     def __init__(self, folder: Path, plan: Any, callback: Callback | None) -> None:
         super().__init__(folder, plan, callback)
         self._directory = Directory(folder)
-        self.finished = hosts.once(lambda: self._directory.rounds)
+        self._rounds = hosts.once(lambda: self._directory.rounds)
 
-    def flow(self, round: int) -> Flow:
+    def finished(self, round: int) -> Flow | None:
+        return self._flow(round) if round in self._rounds else None
+
+    def _flow(self, round: int) -> Flow:
         untrained, objective = self._plan.untrained, self._plan.objective(round)
         stored = self._directory.flow(round, untrained.model, objective)
         self._metrics = stored.metrics
@@ -150,9 +153,9 @@ class StoredRun(Run):
 
         rounds = [k for k in self._directory.rounds if k in self._plan.rounds]
         directory, held_out = self._directory, self._plan.ends.held_out
-        figures = {"trajectories": rounds_figure(held_out, rounds, self.flow)}
+        figures = {"trajectories": rounds_figure(held_out, rounds, self._flow)}
         if len(directory.manifest["shape"]) == 1 and not directory.is_self_contained:
-            figures["columns"] = columns_figure(self.flow(rounds[-1]), held_out)  # no report could
+            figures["columns"] = columns_figure(self._flow(rounds[-1]), held_out)  # no report could
         for name, figure in figures.items():
             with writing(self._folder / f"{name}.png") as file:
                 figure.savefig(file, format="png", dpi=130, bbox_inches="tight")
@@ -205,6 +208,7 @@ def _prepare(directory: Directory, plan: Any, settings: Any) -> None:
     # Nothing was learnt yet, so other settings may take the directory over.
     for name in ("data.npz", "potentials.npz"):
         (path / name).unlink(missing_ok=True)
-    shutil.rmtree(path / "pairs", ignore_errors=True)
+    for name in ("pairs", "rounds"):
+        shutil.rmtree(path / name, ignore_errors=True)
     directory.write_manifest(plan.untrained, settings)
     Directory(path).write_data(plan.untrained, plan.ends.held_out)

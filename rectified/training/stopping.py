@@ -21,6 +21,7 @@ _POINTS = 1024
 _RK4_STEPS = 6
 _EXACT_DERIVATIVES = 4096
 _SURE = 2.5  # standard errors
+_SLIGHT = 0.002  # weights can match the held-out points' own quirks better by this much
 _NATS, _FEW = 0.1, 256  # on so few points, such a loss of likelihood counts though it is not sure
 
 
@@ -110,7 +111,7 @@ class KeepBest:
         if self._is_favoured and not self.memory["kept"]:
             return loss < -doubt
         is_strict = self._by_likelihood and len(best) < _FEW
-        return loss <= (min(doubt, _NATS) if is_strict else doubt) or len(best) == 1
+        return loss <= (min(doubt, _NATS) if is_strict else max(doubt, _SLIGHT)) or len(best) == 1
 
     def _scores(self, flow: Flow) -> np.ndarray:
         """One for each point; lower is better."""
