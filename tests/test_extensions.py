@@ -135,6 +135,13 @@ def test_a_hook_sees_the_weights_and_ends_the_fit():
     assert (seen[0][1].output.kernel[...] != flow.model.output.kernel[...]).any()
 
 
+@pytest.mark.parametrize("length", ["steps", "max_steps"])
+def test_a_hook_ends_every_round_of_reflow_with_its_last_weights(length):
+    settings = {"model": small(), "renewal": QUICK["renewal"], "rounds": 1, length: 5000}
+    flow = rf.reflow(A, B**3, hooks=[lambda state, _: state.step >= 300], **settings)
+    assert [(m["trained_steps"], m["kept_step"]) for m in flow.metrics[1:]] == [(300, 300)]
+
+
 class Mirrored:
     block_size = 512
 

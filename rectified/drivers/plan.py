@@ -65,10 +65,8 @@ class Plan:
         else:
             usual |= {name: getattr(Recipe, name) for name in ("times", "loss", "path")}
         later = replace(first, **usual | changes)
-        teaching = [
-            (first, later)[k > 0].minimised for k in self.rounds[:3][: len(self.rounds) - 1]
-        ]
-        if any(hasattr(objective, "steps") for objective in teaching):
+        teaching = {k > 0 for k in self.rounds[:-1][:2]}
+        if any(hasattr((first, later)[k].minimised, "steps") for k in teaching):
             raise InputError("a distilled flow cannot teach: distil in a last round of its own")
         rows = self.ends.fewest_rows
         is_free = isinstance(first.optimizer, str) and first.weight_decay is None
@@ -152,10 +150,8 @@ class Plan:
 
     @cached_property
     def _baselines(self) -> dict[str, Any]:
-        held_out, plain = (
-            self.ends.held_out,
-            GaussianSolution.plain(*self.ends.training, self.frame),
-        )
+        held_out = self.ends.held_out
+        plain = GaussianSolution.plain(*self.ends.training, self.frame)
         samples = plain(held_out.source.x, held_out.target.cond)
         rows: dict[str, Any] = {"gaussian": evaluate_map(samples, held_out, self.untrained.columns)}
         if self._teacher:

@@ -74,34 +74,41 @@ class KeepBest:
             "scores": self._scores(rival) if competes else np.full(len(rows), np.inf),
             "kept": np.array(0),
             "checked": np.array(0),
+            "trained": np.array(0),
         }
         """All that a checkpoint must hold for the hook to go on as it would have."""
 
     def __call__(self, state: State, record: dict[str, Any]) -> bool:
         step, steps, memory = record["step"], record["steps"], self.memory
-        is_due = step >= min(max(2 * memory["checked"], 50), memory["checked"] + steps / 3)
-        if self._is_idle or not (step == steps or (self._watches and is_due)):
+        memory["trained"] = np.array(step)
+        due = min(max(2 * memory["checked"], 50), memory["checked"] + steps / 3)
+        if not self._watches or step < due:
             return False
-        model = state.model
-        scores, memory["checked"] = self._scores(replace(self._flow, model=model)), np.array(step)
-        if self._is_acceptable(scores):
-            memory["weights"], memory["kept"] = nnx.state(model), np.array(step)
-            memory["scores"] = min(memory["scores"], scores, key=np.mean)
+        self._check(state.model)
         # A reflow round competes with weights whose learning rate had already fallen.
         patience = steps / (8 if self._steps is None else 3)
-        return self._watches and step >= max(4 * memory["kept"], patience)
+        return step >= max(4 * memory["kept"], patience)
 
     def result(self, last: Flow) -> tuple[Flow, dict[str, int]]:
         """The flow to keep, given the one that the fit ended with, and when it was reached."""
         if self._is_idle:
             return self._polish(replace(self._flow, model=last.model)), {}
-        kept, checked = int(self.memory["kept"]), int(self.memory["checked"])
-        record = {"trained_steps": checked, "kept_step": kept}
+        if self.memory["checked"] < self.memory["trained"]:
+            self._check(last.model)
+        kept = int(self.memory["kept"])
+        record = {"trained_steps": int(self.memory["trained"]), "kept_step": kept}
         if not kept and np.isfinite(self.memory["scores"]).all():
             return self._before, record
         if kept:
             nnx.update(last.model, jax.device_put(self.memory["weights"]))
         return self._polish(replace(self._flow, model=last.model)), record
+
+    def _check(self, model: nnx.Module) -> None:
+        memory, scores = self.memory, self._scores(replace(self._flow, model=model))
+        memory["checked"] = memory["trained"]
+        if self._is_acceptable(scores):
+            memory["weights"], memory["kept"] = nnx.state(model), memory["trained"]
+            memory["scores"] = min(memory["scores"], scores, key=np.mean)
 
     def _is_acceptable(self, scores: np.ndarray) -> bool:
         best = self.memory["scores"]
