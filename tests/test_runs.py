@@ -266,3 +266,10 @@ def test_a_run_of_format_1_is_evaluated_reported_and_left_as_it_is(kind, tmp_pat
     with pytest.raises(rf.RunError, match=r"rectified 0.1.*teacher"):
         train(run)
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def test_a_run_of_format_2_gives_what_it_gave(key):
+    """It has a warp, levels, a Gaussian start, labels and a condition with an offset."""
+    folder = Path(__file__).parent / "stored"
+    samples = rf.load(folder / "format-2").sample(key, 8)
+    np.testing.assert_allclose(samples, np.load(folder / "format-2.npy"), rtol=1e-3, atol=1e-3)

@@ -83,8 +83,7 @@ def fit(
     state = init(model, seed=seed, **options)
     if checkpoints:
         state = place(checkpoints.restore(state), state.shardings)
-    if callback:
-        hooks = [lambda _, record: hosts.once(lambda: callback(record) and None), *hooks]  # type: ignore[list-item]
+    hooks = [_calling(callback), *hooks] if callback else hooks
 
     linear = [Scaling(np.float32(end.mean), np.float32(end.unit)) for end in frame[:2]]
     take_steps, scalings = None, place(linear, replicated())
@@ -104,11 +103,16 @@ def fit(
             asked, dispatch = time.perf_counter(), next(stream, None)
             waited = time.perf_counter() - asked
 
-    flow, objective = (
-        Flow.between(state.model, coupling.source, coupling.target, frame),
-        recipe.minimised,
-    )
+    flow = Flow.between(state.model, coupling.source, coupling.target, frame)
+    objective = recipe.minimised
     return replace(flow, objective=objective, steps=getattr(objective, "steps", None) or flow.steps)
+
+
+def _calling(callback: Callback) -> Hook:
+    def call(record: dict[str, Any]) -> None:
+        callback(record)  # whatever it returns ends no fit, and goes to no other process
+
+    return lambda _, record: hosts.once(lambda: call(record))
 
 
 def _any_stops(hooks: Sequence[Hook], state: State, record: dict[str, Any]) -> bool:
