@@ -62,6 +62,12 @@ def rows_by_class(labels: Array) -> dict[tuple[Any, ...], np.ndarray]:
     return {tuple(labels[rows[0]].tolist()): rows for rows in np.split(order, starts)}
 
 
+def class_rows(cond: Any, n: int) -> list[np.ndarray]:
+    """The rows of each class among `n` points; without labels, they are all one class."""
+    labels = label_columns(cond)
+    return [np.arange(n)] if labels is None else [*rows_by_class(labels).values()]
+
+
 def class_name(label: tuple[Any, ...]) -> str:
     """A key of `rows_by_class`, as an error message shows it."""
     return repr(label[0] if len(label) == 1 else label)

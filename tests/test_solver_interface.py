@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 from scipy.stats import multivariate_normal
+from test_solvers import measured_order
 
 import rectified as rf
 from rectified.flows.solvers import RungeKutta, Solved, as_solver
@@ -47,14 +47,7 @@ class Trapezoid:
 
 @pytest.mark.parametrize(("solver", "order"), [(diffrax.Bosh3(), 3), (Trapezoid(), 2)], ids=str)
 def test_order_of_convergence(solver, order):
-    with jax.enable_x64():
-        x = np.array([[0.3, -0.8]])
-        exact = solve_ivp(
-            lambda t, y: swirl(np.array([t]), y[None])[0], (0, 1), x[0], rtol=1e-12, atol=1e-12
-        ).y[:, -1]
-        ends = [rf.integrate(swirl, x, steps=steps, solver=solver).x1 for steps in (32, 64)]
-        coarse, fine = (np.linalg.norm(end - exact) for end in ends)
-    assert np.log2(coarse / fine) == pytest.approx(order, abs=0.15)
+    assert measured_order(swirl, solver) == pytest.approx(order, abs=0.15)
 
 
 @pytest.mark.parametrize(

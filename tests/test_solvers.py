@@ -24,16 +24,20 @@ def shear(t, x):
     return x @ jnp.linalg.solve(jnp.eye(2) + t[0] * MIXING, MIXING)
 
 
-@pytest.mark.parametrize(("solver", "order"), ORDERS.items())
-def test_order_of_convergence(solver, order):
+def measured_order(velocity, solver):
     with jax.enable_x64():
         x = np.array([[0.3, -0.8]])
         exact = solve_ivp(
-            lambda t, y: swirl(np.array([t]), y[None])[0], (0, 1), x[0], rtol=1e-12, atol=1e-12
+            lambda t, y: velocity(np.array([t]), y[None])[0], (0, 1), x[0], rtol=1e-12, atol=1e-12
         ).y[:, -1]
-        ends = [rf.integrate(swirl, x, steps=steps, solver=solver).x1 for steps in (32, 64)]
+        ends = [rf.integrate(velocity, x, steps=steps, solver=solver).x1 for steps in (32, 64)]
         coarse, fine = (np.linalg.norm(end - exact) for end in ends)
-    assert np.log2(coarse / fine) == pytest.approx(order, abs=0.15)
+    return np.log2(coarse / fine)
+
+
+@pytest.mark.parametrize(("solver", "order"), ORDERS.items())
+def test_order_of_convergence(solver, order):
+    assert measured_order(swirl, solver) == pytest.approx(order, abs=0.15)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

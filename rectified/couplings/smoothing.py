@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import continuous_columns, is_continuous
-from rectified.data.distributions import Distribution, Empirical, as_empirical, point_shape
+from rectified.conditions import class_rows, continuous_columns, is_continuous
+from rectified.data.distributions import Distribution, Empirical, point_shape
 from rectified.flows.frame import Scaling
+from rectified.flows.ties import Ties
 from rectified.keys import Key
 from rectified.pairs import Draw, take
 
@@ -38,7 +39,7 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
         return data
     d = point_shape(data)[0]
     if not isinstance(data, Empirical) or len(data) * d > 4 * _ELEMENTS:
-        return _Spread(data, scaling) if scaling.ties else data
+        return _Spread(data, scaling.ties) if scaling.ties else data
     n, (x, cond) = len(data), data[data.rows]
     copies = max(1, min(_COPIES, min(_ROWS, _ELEMENTS // d) // n))
     rows = np.tile(np.arange(n), copies)
@@ -46,7 +47,7 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
     points, cond = spread(generator, x[rows]), take(cond, rows)
     if jitter:
         z = scaling.inward(points)
-        near = _neighbours(z[:n], take(cond, np.arange(n)), data)
+        near = _neighbours(z[:n], take(cond, np.arange(n)))
         drawn = near[rows[:, None], generator.integers(_NEIGHBOURS, size=(len(rows), len(_SIGNS)))]
 
         def jittered(values: np.ndarray) -> np.ndarray:
@@ -63,15 +64,14 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
     return replace(data, x=points, cond=cond, rows=np.arange(len(rows)))
 
 
-def _neighbours(z: np.ndarray, cond: Any, data: Empirical) -> np.ndarray:
+def _neighbours(z: np.ndarray, cond: Any) -> np.ndarray:
     """`_NEIGHBOURS` rows for each row. In a small class they are fewer, and repeat."""
     from sklearn.neighbors import NearestNeighbors  # slow to import
 
     if (values := continuous_columns(cond)) is not None:
         z = np.c_[z, (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-30)]
     near = np.empty((len(z), _NEIGHBOURS), int)
-    classes = as_empirical(replace(data, x=z, cond=cond, rows=np.arange(len(z)))).classes
-    for rows in classes.values() or [np.arange(len(z))]:
+    for rows in class_rows(cond, len(z)):
         counts = [k for k in (1, 2, 4, 5, 10, _NEIGHBOURS) if k <= max(len(rows) // 3, 1)]
         search = NearestNeighbors(n_neighbors=counts[-1]).fit(z[rows])
         found = rows[search.kneighbors(z[rows], return_distance=False)]
@@ -82,10 +82,9 @@ def _neighbours(z: np.ndarray, cond: Any, data: Empirical) -> np.ndarray:
 class _Spread:
     """Levels spread out as they are drawn, for data too large to copy."""
 
-    def __init__(self, data: Distribution, scaling: Scaling) -> None:
-        self._data, self._ties = data, scaling.ties
+    def __init__(self, data: Distribution, ties: Ties) -> None:
+        self._data, self._ties = data, ties
 
     def sample(self, key: Key, n: int) -> Draw:
-        assert self._ties
         x, cond = self._data.sample(key, n)
         return Draw(self._ties.spread(keys.generator(keys.split(key)[0]), np.asarray(x)), cond)

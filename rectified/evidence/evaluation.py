@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import label_columns, rows_by_class
+from rectified.conditions import class_rows
 from rectified.data.distributions import sample_given
 from rectified.evidence.held_out import HeldOut
 from rectified.evidence.samples import chance_spread, column_errors, near_copies, two_sample
@@ -22,8 +22,7 @@ _COPIES_SOUGHT_IN = 256, 1024  # samples
 
 def _distance(points: Any, target: Draw) -> float:
     """W2, with points moved only within their class."""
-    labels = label_columns(target.cond)
-    groups = [np.arange(len(points))] if labels is None else rows_by_class(labels).values()
+    groups = class_rows(target.cond, len(points))
     squares = [len(rows) * wasserstein(points[rows], target.x[rows]) ** 2 for rows in groups]
     return (sum(squares) / len(points)) ** 0.5
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import continuous_columns, is_continuous, label_columns, rows_by_class
+from rectified.conditions import class_rows, continuous_columns, is_continuous
 from rectified.data.distributions import Distribution, Normal, is_table, representative
 from rectified.flows.frame import Frame, Scaling
 from rectified.flows.moments import FAR, bulk_rows
@@ -50,14 +50,9 @@ def frame_of(source: Distribution, target: Distribution, standardize: bool = Fal
 def typical_rows(draw: Draw) -> np.ndarray:
     """The rows that are no outliers. A class that lies far out as a whole is none."""
     rows = bulk_rows(np.asarray(draw.x, float).reshape(len(draw.x), -1))
-    for members in _classes(draw):
+    for members in class_rows(draw.cond, len(draw.x)):
         rows[members] |= rows[members].mean() < 0.5
     return rows
-
-
-def _classes(draw: Draw) -> list[np.ndarray]:
-    labels = label_columns(draw.cond)
-    return [np.arange(len(draw.x))] if labels is None else [*rows_by_class(labels).values()]
 
 
 def _scaling(x: Any, widths: Any = 1.0) -> Scaling:
@@ -85,7 +80,7 @@ def _warped(draw: Draw, standardize: bool) -> Scaling:
     values = continuous_columns(draw.cond)
     features = np.c_[np.ones(len(x)), np.empty((len(x), 0)) if values is None else values]
     features[:, 1:] -= features[:, 1:].mean(axis=0)
-    groups = [(members, features[members]) for members in _classes(draw)]
+    groups = [(members, features[members]) for members in class_rows(draw.cond, len(draw.x))]
     units = np.ones_like(widths) if standardize else np.sqrt(widths, dtype=float)
     warp = Warp.of((x - scaling.mean) / scaling.unit, tied, groups, units)
     return _within_reach(scaling._replace(warp=warp), x, x[rows])
