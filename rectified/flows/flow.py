@@ -86,6 +86,11 @@ class Flow:
         return Schema(self.shape, self.columns, self.conditions, self.class_names)
 
     @property
+    def numbered(self) -> "Flow":
+        """This flow for labels as couplings and `encode` give them: as the network's numbers."""
+        return replace(self, class_names=()) if self.class_names else self
+
+    @property
     def distilled(self) -> bool:
         """Whether the network was trained for exactly `steps` steps."""
         return getattr(self.objective, "steps", None) is not None
