@@ -19,7 +19,8 @@ def _width(kind: str) -> int:
 
 def _raw(pairs: np.ndarray) -> np.ndarray:
     """Pairs of words, repeated until a user's `jax.random` takes them for its default kind."""
-    return pairs[..., np.arange(_width(jax.config.jax_default_prng_impl)) % 2]  # type: ignore[attr-defined]
+    width = _width(jax.config.jax_default_prng_impl)  # type: ignore[attr-defined]
+    return pairs.take([k % 2 for k in range(width)], axis=-1)
 
 
 def derive(*path: int) -> np.ndarray:
@@ -54,12 +55,12 @@ def _seed(key: Key | int) -> np.ndarray:
 def as_key(key: Key | int) -> jax.Array:
     """An integer, a raw key or a typed key of any kind as a Threefry key. It may be traced."""
     words = jnp.asarray(_words(key), jnp.uint32)
-    pair = jnp.resize(words, 2)
+    pair = jnp.resize(words, (2,))
     if len(words) > 2:  # the further words count, unless they repeat the first two
         folded = jax.random.wrap_key_data(pair, impl="threefry2x32")
         for word in words[2:]:
             folded = jax.random.fold_in(folded, word)
-        is_repeated = (words == jnp.resize(pair, len(words))).all()
+        is_repeated = (words == jnp.resize(pair, words.shape)).all()
         pair = jnp.where(is_repeated, pair, jax.random.key_data(folded))
     return jax.random.wrap_key_data(pair, impl="threefry2x32")
 

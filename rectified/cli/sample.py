@@ -5,17 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import rectified as rf
-from rectified import hosts
+from rectified import hosts, keys
 from rectified.cli.config import Sample
 from rectified.conditions import is_continuous
 from rectified.data import files, images
 from rectified.data.points import aligned
 from rectified.errors import InputError
 from rectified.memory import require_room
+from rectified.runs.overwriting import require_expendable
 
 
 def _as_trained(flow: rf.Flow, labels: np.ndarray) -> np.ndarray:
@@ -72,11 +72,7 @@ def sample(config: Sample) -> None:
         raise InputError("--steps has no effect with --solver adaptive")
     if not 0 <= config.seed < 2**32:
         raise InputError(f"--seed must lie between 0 and {2**32 - 1}")
-    for read in filter(
-        None, [path, config.label, *(config.run / name for name in ("data.npz", "potentials.npz"))]
-    ):
-        if out.exists() and Path(read).exists() and out.samefile(read):
-            raise InputError(f"--out would overwrite {read}, which sample reads")
+    hosts.once(lambda: require_expendable(out, config.run, [path, config.label]))
     flow = rf.load(config.run, config.round).guided(config.guidance)
     if out.suffix:
         files.require_writable(out, flow.shape)
@@ -90,7 +86,7 @@ def sample(config: Sample) -> None:
         x, cond, names = _given_points(flow, config, path)
         points = flow.transport(x, cond=cond, inverse=config.inverse, **solving)
     elif config.n is not None:
-        key, names = jax.random.key(config.seed), flow.columns
+        key, names = keys.as_key(config.seed), flow.columns
         cond = _condition(flow, config.label, config.n)
         points = flow.sample(key, config.n, cond=cond, **solving)
         cond = flow.draw_conditions(key, config.n) if cond is None else cond

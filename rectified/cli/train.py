@@ -17,6 +17,7 @@ from rectified.drivers.flags import reflow_keywords, refuse_idle_flags, with_def
 from rectified.drivers.presets import PRESETS, starting_point
 from rectified.errors import InputError
 from rectified.options import Files, chosen
+from rectified.runs.overwriting import TrainingFiles
 
 
 def _open(name: str, config: Files) -> Contents | None:
@@ -77,11 +78,13 @@ def train(name: str | None, typed: dict[str, Any]) -> None:
     if config.target is None or config.out is None:
         raise InputError("train needs --target and --out")
     board = rf.TensorBoard(config.out / "tensorboard") if config.tensorboard else None
+    note_files = TrainingFiles(config.out, config)
     columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
     bars = Progress(*columns, TextColumn("{task.fields[note]}"), console=Console(stderr=True))
     tasks: dict[int, TaskID] = {}
 
     def show(record: dict[str, Any]) -> None:
+        note_files(record)
         if board:
             board(record)
         if record["kind"] == "step":

@@ -35,8 +35,18 @@ from rectified.nets.mlp import MLP
 from rectified.nets.start import GaussianStart
 from rectified.objectives.distillation import Distillation
 from rectified.pairs import Draw, take
-from rectified.runs.fingerprints import describe
-from rectified.runs.storage import load_checkpoint, load_data, save_checkpoint, save_data
+from rectified.runs import checksums
+from rectified.runs.descriptions import describe
+from rectified.runs.fingerprints import outline, require_same_model
+from rectified.runs.log import Log
+from rectified.runs.overwriting import entries
+from rectified.runs.storage import (
+    load_checkpoint,
+    load_data,
+    load_notes,
+    save_checkpoint,
+    save_data,
+)
 
 FORMAT = 2
 
@@ -46,7 +56,7 @@ _NAMED_SOURCES = {kind.__name__: kind for kind in (Normal, EightGaussians, Moons
 
 
 def numbered(folder: Path) -> list[int]:
-    """The finished checkpoints in a folder, in order. Orbax gives unfinished ones a suffix."""
+    """The finished checkpoints in a folder, in order. Unfinished ones have a suffix."""
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
@@ -74,11 +84,24 @@ class Directory:
             raise RunError(f"{self.path} is not a run directory: its run.json is another program's")
         if manifest["rectified_format"] > FORMAT:
             raise RunError(f"{self.path} was written by a newer rectified: upgrade to open it")
+        checksums.require_intact(manifest, self.path / "run.json")
         return manifest
 
     @cached_property
     def _data(self) -> dict[str, Any]:
         return load_data(self.path / "data.npz")
+
+    @cached_property
+    def _identity(self) -> list[str]:
+        return [self.manifest["checksum"], checksums.of_file(self.path / "data.npz")]
+
+    def owner(self, *place: Any) -> str | None:
+        """What ties a checkpoint to its `place` in this very run, if the run has checksums."""
+        return checksums.of_json([self._identity, place]) if "checksum" in self.manifest else None
+
+    @property
+    def log(self) -> Log:
+        return Log(self.path / "metrics.jsonl")
 
     @property
     def rounds(self) -> list[int]:
@@ -91,28 +114,6 @@ class Directory:
         if self._data["held_out"] is None:
             raise RunError(f"{self.path} was saved from a flow alone, and has no held-out data")
         return HeldOut(*(draw and Draw(*draw) for draw in self._data["held_out"]))
-
-    def records(self, kind: str | None = None) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl. A last line that a crash cut short does not count."""
-        path = self.path / "metrics.jsonl"
-        lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
-        try:
-            return [record for record in map(json.loads, lines) if kind in (None, record["kind"])]
-        except ValueError as error:
-            raise RunError(f"{path} is damaged: {error}") from None
-
-    def log(self, record: dict[str, Any]) -> None:
-        try:
-            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
-        except OSError as error:
-            raise RunError(f"cannot write the metrics in {self.path}: {error.strerror}") from error
-
-    def cut_log(self, round: int, step: int) -> None:
-        """Forget the records after this step, which training is about to make again."""
-        kept = (r for r in self.records() if (r["round"], r.get("step", math.inf)) <= (round, step))
-        with writing(self.path / "metrics.jsonl") as file:
-            file.writelines(f"{json.dumps(record)}\n".encode() for record in kept)
 
     def write_manifest(self, flow: Flow, settings: Any) -> None:
         named = _NAMED_SOURCES.get(type(flow.source).__name__) is type(flow.source)
@@ -130,7 +131,7 @@ class Directory:
             "settings": settings,
         }
         with writing(self.path / "run.json") as file:
-            file.write(json.dumps(manifest, indent=2).encode())
+            file.write(json.dumps(checksums.signed(manifest), indent=2).encode())
 
     def write_data(self, flow: Flow, held_out: HeldOut | None) -> None:
         source = None
@@ -145,9 +146,12 @@ class Directory:
 
     def write_round(self, number: int, flow: Flow) -> None:
         is_own = any(hasattr(flow.objective, name) for name in ("advance", "velocity"))
-        if is_own and type(flow.objective) is not Distillation:
+        if is_own := is_own and type(flow.objective) is not Distillation:
             hosts.once(partial(self._mark_own_objective, number))
-        save_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
+        folder = self.path / "rounds" / str(number)
+        notes = {"metrics": flow.metrics, "model": outline(flow.model)}
+        owner = hosts.once(lambda: self.owner(number, is_own))
+        save_checkpoint(folder, _round_tree(flow), owner, notes)
 
     def _mark_own_objective(self, number: int) -> None:
         with writing(self.path / "rounds" / f"{number}.own"):
@@ -193,18 +197,22 @@ class Directory:
             frame,
             data["conditions"],
             tuple(manifest["class_names"]),
-            metrics=tuple(r for r in self.records("round") if r["round"] <= number),
             columns=tuple(manifest["columns"]),
             uint8=tuple(manifest["uint8"]),
         )
-        stored = load_checkpoint(self.path / "rounds" / str(number), _round_tree(flow))
+        folder, is_own = self.path / "rounds" / str(number), self._moves_by_own_objective(number)
+        stored = load_checkpoint(folder, _round_tree(flow), self.owner(number, is_own))
+        notes = load_notes(folder)
+        require_same_model(notes.get("model"), model, self.path)
         nnx.update(model, jax.device_put(stored["weights"]))
         model.eval()
         steps = int(stored["steps"])
         flow = flow if stored["scores"] is None else with_scores(flow, stored["scores"])
-        if not self._moves_by_own_objective(number):
+        if not is_own:
             objective = Distillation(Grid(steps)) if stored["distilled"] else None
-        return replace(flow, steps=steps, objective=objective)
+        logged = notes["metrics"] if notes else self.log.records("round")
+        metrics = tuple(record for record in logged if record["round"] <= number)
+        return replace(flow, steps=steps, objective=objective, metrics=metrics)
 
 
 def _frame(source: Any, target: Any, origins: Any = None, standardized: Any = False) -> Frame:
@@ -236,7 +244,13 @@ def _round_tree(flow: Flow) -> dict[str, Any]:
 def measured_again(run: Directory) -> list[dict[str, Any]]:
     """Each round's record, with its flow measured anew on the stored held-out points."""
     flows, floor = {k: run.flow(k) for k in run.rounds or [0]}, evaluate_floor(run.held_out)
-    return [flow.metrics[-1] | evaluate_flow(flow, run.held_out) | floor for flow in flows.values()]
+    return [
+        {"round": k}
+        | next((record for record in flow.metrics if record["round"] == k), {})
+        | evaluate_flow(flow, run.held_out)
+        | floor
+        for k, flow in flows.items()
+    ]
 
 
 def load(
@@ -261,10 +275,10 @@ def save(flow: Flow, path: str | os.PathLike[str]) -> None:
         raise InputError("only a flow whose model is an NNX module can be saved")
 
     def begin() -> None:
-        if run.path.is_file() or any(run.path.glob("*")):
+        if run.path.is_file() or entries(run.path):
             raise RunError(f"{run.path} is not empty, and is left as it is")
         run.write_manifest(flow, None)
         run.write_data(flow, None)
 
     hosts.once(begin)
-    run.write_round(0, flow)
+    run.write_round(0, replace(flow, metrics=()))

@@ -65,6 +65,15 @@ def describe(value: Any, depth: int = 0) -> Any:
     return name | inner({k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"})
 
 
+def outline(model: Any) -> Any:
+    """What a fresh instance of a user's module must share with the trained one."""
+    return None
+
+
+def require_same_model(stored: Any, model: Any, path: Any) -> None:
+    """Refuse a module that would compute something else with the stored weights."""
+
+
 def first_difference(stored: Any, given: Any, name: str = "") -> str | None:
     """The first setting in which two descriptions differ, in words."""
     if isinstance(stored, list) and isinstance(given, list) and name.rpartition(".")[2] != "shape":

@@ -26,6 +26,7 @@ class Progress:
     def __init__(self, directory: Directory, round: int, memory: dict[str, Any]) -> None:
         self._directory, self._round, self._memory = directory, round, memory
         self._folder = directory.path / "progress" / str(round)
+        self._owner = hosts.once(lambda: directory.owner("progress", round))
         self._saved_at, self._signal = time.monotonic(), 0
         self._handlers: dict[int, Any] = {}
 
@@ -53,8 +54,8 @@ class Progress:
         """The latest state, with the metrics cut back to its step."""
         step = hosts.once(lambda: max(numbered(self._folder), default=0))
         tree = self._tree(fresh)
-        tree = load_checkpoint(self._folder / str(step), tree) if step else tree
-        hosts.once(lambda: self._directory.cut_log(self._round, step))
+        tree = load_checkpoint(self._folder / str(step), tree, self._owner) if step else tree
+        hosts.once(lambda: self._directory.log.cut(self._round, step))
         self._memory.update(tree.pop("held_out"))
         return replace(fresh, **tree)
 
@@ -66,7 +67,7 @@ class Progress:
         is_due = time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
         signals, due = zip(*hosts.exchange(lambda: (self._signal, is_due)), strict=True)
         if any(signals) or any(due):
-            save_checkpoint(self._folder / str(int(state.step)), self._tree(state))
+            save_checkpoint(self._folder / str(int(state.step)), self._tree(state), self._owner)
             hosts.once(self._keep_last_two)
             self._saved_at = time.monotonic()
         if any(signals):

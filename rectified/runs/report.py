@@ -49,7 +49,9 @@ class _Subject:
     def __init__(self, run: Directory) -> None:
         self.run, self.name = run, str(run.path)
         self.settings = dict(_flattened(run.manifest["settings"] or {}))
-        self.metrics = [record for record in run.records("round") if record["round"] in run.rounds]
+        self.metrics = [
+            record for record in run.log.records("round") if record["round"] in run.rounds
+        ]
         if not self.metrics:
             raise InputError(f"{run.path} has no evaluated round to report on")
         self.flow: Flow | None = run.flow() if run.is_self_contained else None
@@ -132,7 +134,7 @@ def _in_detail(subjects: list[_Subject]) -> Figure:
     curves: dict[str, ErrorCurve] = {}
     losses, bends, errors = map(axes_or_new, figure.subplots(1, 3))
     for colour, subject in enumerate(subjects):
-        steps, done = subject.run.records("step"), 0
+        steps, done = subject.run.log.records("step"), 0
         for number in subject.run.rounds:
             if logged := [(r["step"], r["loss"]) for r in steps if r["round"] == number]:
                 step, loss = np.transpose(logged)

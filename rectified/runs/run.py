@@ -24,6 +24,7 @@ from rectified.flows.flow import Flow
 from rectified.memory import require_room
 from rectified.runs.directory import FORMAT, Directory
 from rectified.runs.fingerprints import first_difference
+from rectified.runs.overwriting import entries, forget_training_files
 from rectified.runs.pool import Pool
 from rectified.runs.progress import Progress
 from rectified.runs.storage import load_data, save_data
@@ -141,7 +142,7 @@ class StoredRun(Run):
         return flow
 
     def _log(self, record: dict[str, Any]) -> None:
-        self._directory.log(record)
+        self._directory.log.append(record)
 
     def close(self) -> None:
         """Also draw the run's figure."""
@@ -183,7 +184,7 @@ def open_run(
 
 def _locked(path: Path) -> Any:
     directory, is_new = Directory(path), not (path / "run.json").exists()
-    others = {entry.name for entry in path.glob("*")} - {_LOCK, "run.json.partial"}
+    others = entries(path) - {_LOCK, "run.json.partial"}
     if path.is_file() or (is_new and others):
         raise RunError(f"{path} is neither empty nor a run directory, and is left as it is")
     if not is_new and directory.manifest["rectified_format"] < FORMAT:
@@ -210,5 +211,6 @@ def _prepare(directory: Directory, plan: Any, settings: Any) -> None:
         (path / name).unlink(missing_ok=True)
     for name in ("pairs", "rounds"):
         shutil.rmtree(path / name, ignore_errors=True)
+    forget_training_files(path)
     directory.write_manifest(plan.untrained, settings)
     Directory(path).write_data(plan.untrained, plan.ends.held_out)

@@ -1,11 +1,12 @@
 """Trees of arrays on disk: weights through Orbax, and data as `.npz`. Nothing is pickled."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import ZipFile
 
 import jax
 import numpy as np
@@ -14,6 +15,9 @@ from rectified import hosts
 from rectified.data.writing import writing
 from rectified.devices import whole
 from rectified.errors import RunError
+from rectified.runs import checksums
+
+_NOTES = "notes.json"
 
 
 def save_data(path: Path, tree: Any) -> None:
@@ -27,9 +31,12 @@ def save_data(path: Path, tree: Any) -> None:
 def load_data(path: Path) -> Any:
     """What `save_data` stored."""
     try:
+        with ZipFile(path) as archive:  # NumPy checks only the entries that it reads to their end
+            if name := archive.testzip():
+                raise ValueError(f"{name} does not match its checksum")
         with np.load(path, allow_pickle=False) as file:
             return jax.tree.map(lambda k: file[f"arr_{k}"], json.loads(file["outline"].item()))
-    except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+    except Exception as error:  # a damaged archive can raise nearly anything
         raise RunError(f"{path} is missing or damaged: {error}") from error
 
 
@@ -62,24 +69,41 @@ def _checkpointer(failure: str) -> Iterator[Any]:
         raise RunError(f"{failure}: {cause}") from error
 
 
-def save_checkpoint(path: Path, tree: Any) -> None:
-    """Write an Orbax checkpoint, which appears at `path` whole or not at all.
+def save_checkpoint(path: Path, tree: Any, owner: str | None, notes: Any = None) -> None:
+    """Write an Orbax checkpoint, which appears at `path` whole, with its checksums, or not at all.
 
-    It holds whole arrays, so that it does not depend on the devices. Every process must call this.
+    It holds whole arrays, so that it does not depend on the devices, and any `notes` as JSON. Only
+    the same `owner` can load it. Every process must call this.
     """
     arrays = {name: np.asarray(whole(leaf)) for name, leaf in _by_name(tree).items()}
+    unsealed = path.resolve().with_suffix(".partial")
 
     def write() -> None:
         with _checkpointer(f"cannot write the checkpoint {path}") as checkpointer:
-            checkpointer.save(path.resolve(), arrays)
+            shutil.rmtree(unsealed, ignore_errors=True)
+            checkpointer.save(unsealed, arrays)
+            if notes:
+                (unsealed / _NOTES).write_text(json.dumps(notes), "utf-8")
+            checksums.seal(unsealed, owner)
+            unsealed.rename(path)
 
     hosts.once(write)
 
 
-def load_checkpoint(path: Path, like: Any) -> Any:
-    """The checkpoint at `path`, in the structure of `like`, whose shapes it must have."""
-    advice = "remove it to go on from the one before"
-    with _checkpointer(f"the checkpoint {path} is damaged ({advice})") as checkpointer:
+def load_notes(path: Path) -> dict[str, Any]:
+    """The notes of a checkpoint that `load_checkpoint` has accepted."""
+    return json.loads((path / _NOTES).read_bytes()) if (path / _NOTES).exists() else {}
+
+
+def load_checkpoint(path: Path, like: Any, owner: str | None) -> Any:
+    """The checkpoint at `path`, in the structure of `like`, whose shapes it must have.
+
+    Without an `owner`, as in format 1, it need not have checksums.
+    """
+    failure = f"the checkpoint {path} is damaged (remove it to go on from the one before)"
+    if (owner or (path / checksums.LISTING).exists()) and (flaw := checksums.flaw(path, owner)):
+        raise RunError(f"{failure}: {flaw}")
+    with _checkpointer(failure) as checkpointer:
         stored = checkpointer.restore(path.resolve())
     wanted = _by_name(like)
     for name in [*wanted, *stored]:

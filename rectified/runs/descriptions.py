@@ -1,0 +1,3 @@
+"""Any setting as JSON."""
+
+from rectified.runs.fingerprints import describe as describe
