@@ -1,18 +1,56 @@
 """What counts as a batch of points, and how named columns line up."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from rectified.data.spelling import respelled
 from rectified.errors import InputError
-from rectified.memory import in_pieces
+from rectified.memory import in_pieces, require_room
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether `x` is one of SciPy's sparse matrices or arrays."""
+    return hasattr(x, "tocsr") and hasattr(x, "toarray") and hasattr(x, "nnz")
+
+
+def refuse_anndata(x: Any, name: str) -> None:
+    """An AnnData object holds several matrices, and only its owner knows which is meant."""
+    if all(hasattr(type(x), part) for part in ("obs", "obsm", "X")):
+        raise InputError(f"{name} is an AnnData object: pass its .X, or a matrix from its .obsm")
+
+
+def _as_array(x: Any, name: str) -> np.ndarray:
+    """`np.asarray`, which alone would drop a mask and make objects of nullable columns."""
+    if is_sparse(x):
+        require_room(math.prod(x.shape) * x.dtype.itemsize, f"{name}, dense,", "pass it in parts")
+        return x.toarray()
+    if isinstance(x, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in x):
+        x = np.ma.stack(x)
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        row = np.argwhere(np.atleast_1d(x.mask))[0, 0]
+        raise InputError(f"{name} has a masked value at row {row} (counted from 0)")
+    refuse_anndata(x, name)
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise InputError(f"{name} is not an array of points of one shape: {error}") from None
+    if array.dtype == object and hasattr(x, "iloc"):
+        for column, dtype in x.dtypes.items() if x.ndim == 2 else [(x.name, x.dtype)]:
+            if dtype.kind not in "biuf":
+                raise InputError(
+                    f"{name} must hold real numbers, but its column {column!r} holds {dtype}"
+                )
+        return x.to_numpy(float, na_value=np.nan)
+    return array
 
 
 def checked_points(x: Any, name: str) -> np.ndarray:
     """`x` as finite real points of shape `(n, ...)`. A vector holds points of one dimension."""
-    x = np.asarray(x)
+    x = _as_array(x, name)
     x = x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
     if x.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers, not {x.dtype}")
@@ -43,6 +81,7 @@ def aligned(x: np.ndarray, have: Sequence[str], want: Sequence[str], name: str) 
     """`x` with its columns in the order of `want`. Without names on both sides, by position."""
     if not have or not want or have == want:
         return x
+    want = respelled(want, have)
     if lacking := sorted({*want} - {*have}):
         raise InputError(f"{name} has no column {listed(lacking)}, only {listed(have)}")
     if (extra := sorted({*have} - {*want})) or len(have) != len(want):

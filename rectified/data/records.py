@@ -1,12 +1,13 @@
 """Points that stay where they are until a batch needs them."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from rectified import hosts
-from rectified.data.points import checked_points
+from rectified.data.points import checked_points, is_sparse, refuse_anndata
 from rectified.errors import InputError
 from rectified.memory import digest
 from rectified.pairs import concatenate
@@ -15,10 +16,12 @@ _SCANNED_TOGETHER = 256
 
 
 def is_random_access(data: Any) -> bool:
-    """Whether `data` is a source in Grain's sense, or an array on disk as HDF5 and Zarr keep it."""
+    """Whether `data` is a source in Grain's sense, a sparse matrix, or an HDF5 or Zarr array."""
+    if hasattr(data, "to_numpy"):  # a frame, or an array of xarray's
+        return not hasattr(data, "iloc") and _is_stored_array(data) and data.chunks is not None
     is_array = isinstance(data, list | tuple | range | dict | str) or hasattr(data, "__array__")
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    return indexed and (not is_array or getattr(data, "chunks", None) is not None)
+    return is_sparse(data) or _is_stored_array(data) or (indexed and not is_array)
 
 
 class Records:
@@ -28,19 +31,32 @@ class Records:
     """
 
     def __init__(self, source: Any, name: str) -> None:
-        if not len(source):
+        refuse_anndata(source, name)
+        if is_sparse(source):
+            source = (source.reshape(-1, 1) if source.ndim == 1 else source).tocsr()
+        if not (
+            n := source.shape[0] if is_sparse(source) or _is_stored_array(source) else len(source)
+        ):
             raise InputError(f"{name} is empty")
-        self._source, self._name, first = source, name, _parts(source[0])[0]
+        self._source, self._name = source, name
+        first = next(self._read(range(1)))[0]
         if first.dtype == object:
             raise InputError(f"a record of {name} must be an array, or a tuple (array, conditions)")
-        self.shape, self.dtype = (len(source), *first.shape), first.dtype
-        scanned = list(hosts.spread(self._scan, range(0, len(source), _SCANNED_TOGETHER)))
+        self.shape, self.dtype = (n, *first.shape), first.dtype
+        scanned = list(hosts.spread(self._scan, range(0, n, _SCANNED_TOGETHER)))
         self.checksum = digest([checksum for checksum, _ in scanned])
         self.cond = concatenate([cond for _, cond in scanned])
 
+    def _read(self, rows: Sequence[int]) -> Iterator[tuple[np.ndarray, Any]]:
+        if is_sparse(self._source):
+            return map(_parts, self._source[[*rows]].toarray())
+        if isinstance(rows, range) and _is_stored_array(self._source):  # unpacks a chunk once
+            return map(_parts, np.asanyarray(self._source[rows.start : rows.stop]))
+        return (_parts(self._source[row]) for row in rows)
+
     def _scan(self, start: int) -> tuple[str, Any]:
         rows = range(start, min(start + _SCANNED_TOGETHER, len(self)))
-        points, conds = zip(*(_parts(self._source[row]) for row in rows), strict=True)
+        points, conds = zip(*self._read(rows), strict=True)
         for row, point in zip(rows, points, strict=True):
             checked_points(point[None], name := f"record {row} of {self._name}")
             if (point.shape, point.dtype) != (self.shape[1:], self.dtype):
@@ -55,9 +71,14 @@ class Records:
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        for slot, row in enumerate(rows.tolist()):
-            result[slot] = _parts(self._source[row])[0]
+        for slot, (point, _) in enumerate(self._read(rows.tolist())):
+            result[slot] = point
         return result
+
+
+def _is_stored_array(source: Any) -> bool:
+    """Its `chunks` are `None` where HDF5 keeps it in one piece."""
+    return hasattr(source, "chunks") and bool(getattr(source, "shape", ()))
 
 
 def _parts(record: Any) -> tuple[np.ndarray, Any]:
