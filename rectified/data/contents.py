@@ -9,9 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from rectified.data.layout import DECIMAL_COMMAS, NUMBER
+from rectified.data.layout import DECIMAL_COMMAS, MISSING, NUMBER
 from rectified.data.points import listed
+from rectified.data.spelling import require_one_spelling
 from rectified.errors import InputError
+
+Columns = list[tuple[str, np.ndarray]]
+"""Each column with its name. A missing number is NaN, and missing text is empty."""
 
 _NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+")  # a row index, from pandas or R
 _INDEX_NAME = re.compile(
@@ -28,23 +32,25 @@ class Contents:
     named: bool = True
 
     @classmethod
-    def of_table(cls, path: Path, columns: list[tuple[str, np.ndarray]], named: bool) -> "Contents":
+    def of_table(cls, path: Path, columns: Columns) -> "Contents":
         """A table without its saved row index, which is a leading column that has no name."""
+        columns = [(name, values) for name, values in columns if name or _filled(values).any()]
         while len(columns) > 1 and _NAMELESS.fullmatch(columns[0][0]):
-            if columns[0][1].dtype.kind == "f":
+            if (index := columns.pop(0)[1]).dtype.kind == "f" and not _is_whole(index):
                 raise InputError(f"the first column of {path} has no name: name it, or remove it")
-            columns = columns[1:]
-        if not columns:
-            raise InputError(f"{path} has no columns")
-        name, count = Counter(name for name, _ in columns).most_common(1)[0]
-        if count > 1:
+        if "" in (arrays := dict(columns)):
+            row = _filled(arrays[""]).argmax() + 1
+            raise InputError(f"in {path}, data row {row} has more cells than the header has names")
+        if len(arrays) < len(columns):
+            name, count = Counter(name for name, _ in columns).most_common(1)[0]
             raise InputError(f"{path} has {count} columns named {name!r}: rename them")
-        return cls(path, dict(columns), named)
+        return cls(path, arrays, not _are_positions([*arrays]))
 
     @property
     def has_column_names(self) -> bool:
         """Whether this is a table with a header, as opposed to whole arrays."""
-        return self.named and all(getattr(array, "ndim", 2) == 1 for array in self.arrays.values())
+        flat = all(getattr(array, "ndim", 2) == 1 for array in self.arrays.values())
+        return self.named and flat and not _are_positions([*self.arrays][:2])
 
     def require(self, names: Sequence[str]) -> None:
         """Refuse names that the file does not have."""
@@ -56,9 +62,14 @@ class Contents:
     def labels(self, name: str) -> np.ndarray:
         """A column of labels or conditions, none of them missing."""
         self.require([name])
-        values = self.arrays[name]
-        if values.ndim == 1:
-            self._refuse_cells(name, values == "" if values.dtype.kind == "U" else values != values)
+        if getattr(values := self.arrays[name], "ndim", 2) == 1:
+            self._refuse_cells(name, ~_filled(values))
+        if getattr(values, "dtype", np.dtype(int)).kind in "OU":
+            words, values = sorted({*map(str, values.flat)}), values.astype(str)
+            require_one_spelling(words, f"column {name!r} of {self.path}")
+            stray = [word for word in words if not NUMBER.fullmatch(word)]
+            if 10 * len(stray) < sum("." in word for word in {*words} - {*stray}):
+                self._refuse_cells(name, np.isin(values, stray))  # or each number would be a class
         return values
 
     def points(self, columns: Sequence[str], ignore: Sequence[str]) -> tuple[Any, tuple[str, ...]]:
@@ -72,59 +83,70 @@ class Contents:
             raise InputError(
                 f"{self.path} holds {listed([*self.arrays])}: choose the points with --columns"
             )
+        if not len(self.arrays[names[0]]):
+            raise InputError(f"{self.path} has no rows")
         for name in names:
             self._require_numbers(name)
-        for name in [] if columns or len(names) == 1 else names:
-            if self._is_index(name, names):
-                raise InputError(
-                    f"column {name!r} of {self.path} looks like a row index: leave it out with "
-                    "--ignore, or keep it by listing the features with --columns"
-                )
+        if not columns and len(names) > 1 and (index := self._row_index(names)):
+            raise InputError(
+                f"column {index!r} of {self.path} looks like a row index: leave it out with "
+                "--ignore, or keep it by listing the features with --columns"
+            )
         x = np.column_stack([self.arrays[name] for name in names])
-        if (
-            len(x) > 8
-            and len(names) > 1
-            and x[-1].all()
-            and np.allclose(x[-1], x[:-1].sum(0), 1e-3, 0)
-        ):
+        is_total = x[-1].all() and np.allclose(x[-1], x[:-1].sum(axis=0), rtol=1e-3, atol=0)
+        if is_total and len(x) > 8 and len(names) > 1:
             raise InputError(f"the last row of {self.path} is the total of the others: remove it")
-        return x, tuple(names) * self.named
+        return x, tuple(names) if self.named and not _are_positions(names) else ()
 
-    def _is_index(self, name: str, names: list[str]) -> bool:
-        values = self.arrays[name]
-        if not _is_whole(values) or _INDEX_NAME.fullmatch(name):
-            return _is_whole(values)
-        if len(np.unique(values)) < max(len(values), 3):
-            return False
-        measured = not all(_is_whole(self.arrays[other]) for other in names)
-        leads = name == names[0] and (measured or (values[1:] > values[:-1]).all())
-        return leads or np.ptp(values) == len(values) - 1
+    def _row_index(self, names: list[str]) -> str | None:
+        """Whole numbers named like an index, or distinct ones that lead or count the rows."""
+        whole = {name: self.arrays[name] for name in names if _is_whole(self.arrays[name])}
+        measured = len(whole) < len(names)
+        for name, values in whole.items():
+            leads = name == names[0] and (measured or (values[1:] > values[:-1]).all())
+            counts = leads or int(values.max()) - int(values.min()) == len(values) - 1
+            if _INDEX_NAME.fullmatch(name) or (
+                counts and np.unique(values).size == len(values) > 2
+            ):
+                return name
+        return None
 
     def _require_numbers(self, name: str) -> None:
         values = self.arrays[name]
         if values.dtype.kind in "biuf":
             return self._refuse_cells(name, ~np.isfinite(values))
         values = values.astype(str)
-        words = np.array([bool(value) and not NUMBER.fullmatch(value) for value in values])
-        if words.any() and re.search(r"\d[,;\t]-?\d", word := str(values[words][0])):
-            raise InputError(f"column {name!r} of {self.path} holds {word!r}: {DECIMAL_COMMAS}")
-        if words.mean() < 0.5:
-            self._refuse_cells(name, words | (values == ""))
+        stray = np.array([not NUMBER.fullmatch(value) for value in values])
+        odd = stray & _filled(values) if stray.any() else np.strings.str_len(values)
+        example = str(values[odd.argmax()])  # of codes, the longest shows why they are text
+        if re.search(r"\d[,;\t]-?\d", example):
+            raise InputError(f"column {name!r} of {self.path} holds {example!r}: {DECIMAL_COMMAS}")
+        if stray.mean() <= 0.5 or not odd.any():
+            self._refuse_cells(name, stray)
         raise InputError(
-            f"column {name!r} of {self.path} holds text, such as {str(values[words.argmax()])!r}: "
+            f"column {name!r} of {self.path} holds text, such as {example!r}: "
             "use it with --labels, or leave it out with --ignore"
             + ("" if self.named else f"; if the first row is a header, call it {str(values[0])!r}")
+            + ("" if self.named or stray.any() else f"; {DECIMAL_COMMAS}")
         )
 
     def _refuse_cells(self, name: str, bad: np.ndarray) -> None:
         if bad.any():
             value = str(self.arrays[name][bad.argmax()])
-            what = "a missing value" if value in ("", "nan") else f"{value!r}, not a finite number,"
+            what = "a missing value" if value in MISSING else f"{value!r}, not a finite number,"
             raise InputError(
                 f"{self.path} has {what} in data row {bad.argmax() + 1}, column {name!r} "
                 f"({bad.sum()} of that column's {len(bad)} rows): fill or drop such rows"
             )
 
 
+def _filled(values: np.ndarray) -> np.ndarray:
+    return values != "" if values.dtype.kind in "OU" else values == values
+
+
+def _are_positions(names: list[str]) -> bool:
+    return all(name == str(k) for k, name in enumerate(names))
+
+
 def _is_whole(values: np.ndarray) -> bool:
-    return values.dtype.kind in "iu" or (values.dtype.kind == "f" and not (values % 1).any())
+    return values.dtype.kind != "f" or not (values[0] % 1 or (values % 1).any())

@@ -1,16 +1,20 @@
 """Points in files, whatever the format."""
 
+import csv
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 from zipfile import BadZipFile
 
 import numpy as np
 
-from rectified.data import images, tables
-from rectified.data.contents import Contents
+from rectified.data import images
+from rectified.data.contents import Columns, Contents
 from rectified.data.distributions import Empirical, as_distribution, as_empirical
 from rectified.data.writing import writing
 from rectified.errors import InputError
@@ -26,6 +30,51 @@ def is_data_file(name: str) -> bool:
     return name.lower().endswith(_TEXT + _WRITTEN)
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Gives whatever a parser raises as an error that names the file."""
+    try:
+        yield
+    except (InputError, FileNotFoundError, PermissionError):
+        raise
+    except UnicodeError:
+        raise InputError(f"cannot read {path}: it is not UTF-8 text; save it as such") from None
+    except (ValueError, OSError, EOFError, BadZipFile, csv.Error, zlib.error) as error:
+        cause = " ".join(str(error).removeprefix("Error tokenizing data. C error:").split())
+        if path.suffix.lower() in (".npy", ".npz", ".parquet", ".gz") and not cause.startswith(
+            "it"
+        ):
+            cause = f"it is not a whole {path.suffix.lower()} file of numbers or text: {cause}"
+        raise InputError(f"cannot read {path}: {cause}") from None
+
+
+def _read_archive(path: Path) -> Contents:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        if not {"format", "shape", "data"} <= {*archive} or np.ndim(archive["format"]):
+            arrays = {name: array for name, array in archive.items() if np.ndim(array)}
+            return Contents(path, arrays, named=len(arrays) > 1 and "arr_0" not in arrays)
+    from scipy import sparse  # slow to import
+
+    matrix = sparse.load_npz(path)
+    if hasattr(matrix, "check_format"):  # or an index out of range would corrupt memory
+        matrix.check_format(full_check=True)
+    return Contents(path, {"0": matrix if matrix.ndim > 1 else matrix.toarray()}, named=False)
+
+
+def _read_array(path: Path) -> Contents:
+    array = np.lib.format.open_memmap(path, "r")
+    if array.dtype.names:
+        return Contents(path, {name: array[name] for name in array.dtype.names})
+    return Contents(path, {"0": array}, named=False)
+
+
+def _read_table(path: Path, expected: list[str]) -> Contents:
+    from rectified.data import tables  # pandas is slow to import
+
+    reader = tables.read_parquet if path.suffix.lower() == ".parquet" else tables.read_text
+    return Contents.of_table(path, reader(path, expected))
+
+
 def open_file(path: Path, expected: Sequence[str | None] = ()) -> Contents:
     """What a file or folder holds. A `.npy` file is mapped, and nothing is unpickled.
 
@@ -35,33 +84,38 @@ def open_file(path: Path, expected: Sequence[str | None] = ()) -> Contents:
         x, labels = images.read_folder(path)
         return Contents(path, {"image": x} | ({} if labels is None else {"label": labels}))
     size, suffix = path.stat().st_size, path.suffix.lower()
+    if suffix == ".h5ad":
+        raise InputError(
+            f"{path} is an AnnData file, which cannot be read: save its .X, or a matrix from "
+            "its .obsm, with numpy.save or scipy.sparse.save_npz"
+        )
     if not is_data_file(path.name):
         raise InputError(f"{path} is not a folder of images or one of {', '.join(_WRITTEN)}")
     if suffix != ".npy":
         require_room(_PARSED_BYTES_PER_BYTE * size, f"reading {path}", "save it as .npy")
-    if suffix not in (".npy", ".npz"):
-        reader = tables.read_parquet if suffix == ".parquet" else tables.read_text
-        return Contents.of_table(path, *reader(path, {name for name in expected if name}))
-    try:
-        if suffix == ".npz":
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                arrays = {name: array for name, array in archive.items() if np.ndim(array)}
-            return Contents(path, arrays, named=len(arrays) > 1 and "arr_0" not in arrays)
-        array = np.lib.format.open_memmap(path, "r")
-    except (ValueError, EOFError, BadZipFile) as error:
-        raise InputError(
-            f"{path} is not a whole {suffix} file of numbers or text: {error}"
-        ) from None
-    if array.dtype.names:
-        return Contents(path, {name: array[name] for name in array.dtype.names})
-    return Contents(path, {"0": array}, named=False)
+    with _reading(path):
+        if suffix in (".npy", ".npz"):
+            return _read_array(path) if suffix == ".npy" else _read_archive(path)
+        return _read_table(path, [name for name in expected if name])
 
 
-def read_labels(path: Path, n: int) -> np.ndarray:
-    """The labels or conditions of `n` points, from a file that holds nothing else."""
-    contents = open_file(path)
+def read_labels(path: Path, n: int, by_name: bool = False) -> Any:
+    """The labels or conditions of `n` points, from a file that holds nothing else.
+
+    Several columns of numbers give one block of floats, which is a frame if they have names.
+    Named columns give a dict if one of them is text, or if asked for `by_name`.
+    """
+    with catch_warnings(action="ignore"):  # the count shows whether a row was taken amiss
+        contents = open_file(path, [*open_file(path).arrays])  # by name, to keep their spelling
     if len(contents.arrays) != 1:
-        return contents.points((), ())[0].astype(float)
+        if contents.has_column_names and (
+            by_name or any(array.dtype.kind in "OU" for array in contents.arrays.values())
+        ):
+            return {name: contents.labels(name) for name in contents.arrays}
+        import pandas as pd  # slow to import
+
+        x, names = contents.points((), ())
+        return pd.DataFrame(x.astype(float), columns=names) if names else x.astype(float)
     (name,) = contents.arrays
     labels = contents.labels(name)
     # In a list of words, only the count tells whether the first one is a header.
@@ -72,21 +126,29 @@ def read_labels(path: Path, n: int) -> np.ndarray:
 
 
 def select(
-    contents: Contents, labels: str | None, columns: Sequence[str], ignore: Sequence[str]
+    contents: Contents,
+    labels: str | Sequence[str] | None,
+    columns: Sequence[str],
+    ignore: Sequence[str],
 ) -> Empirical:
     """`read`, for a file that is already open."""
-    in_file = labels is not None and (labels in contents.arrays or not is_data_file(labels))
-    cond: Any = contents.labels(labels) if labels and in_file else None
-    x, names = contents.points(columns, [*ignore, labels] if labels else ignore)
-    if labels and not in_file:
-        cond = read_labels(Path(labels), len(x))
+    taken = [labels] if isinstance(labels, str) else [*(labels or ())]
+    taken = [name for name in taken if name]
+    apart = len(taken) == 1 and taken[0] not in contents.arrays and is_data_file(taken[0])
+    contents.require([] if apart else taken)
+    x, names = contents.points(columns, [*ignore, *taken])
+    cond: Any = {} if apart else {name: contents.labels(name) for name in taken}
+    if apart:
+        cond = read_labels(Path(taken[0]), x.shape[0] if hasattr(x, "shape") else len(x))
+    elif len(taken) < 2:
+        cond = cond[taken[0]] if taken else None
     return replace(as_empirical(as_distribution(x, cond, str(contents.path))), columns=names)
 
 
 def read(
     path: str | os.PathLike[str],
     *,
-    labels: str | os.PathLike[str] | None = None,
+    labels: str | os.PathLike[str] | Sequence[str] | None = None,
     columns: Sequence[str] = (),
     ignore: Sequence[str] = (),
 ) -> Empirical:
@@ -97,14 +159,15 @@ def read(
     Args:
         path: The file or folder.
         labels: One of its columns, or a file with a label for each point. A folder's is `"label"`.
+            A list of several columns gives a dict of them.
         columns: The features. By default all other columns, none of which may be text or an index.
         ignore: Columns to leave out.
     """
-    columns, ignore = (np.atleast_1d(names).astype(str).tolist() for names in (columns, ignore))
-    labels = None if labels is None else str(labels)
-    contents = open_file(Path(path), [labels, *columns, *ignore])
+    given: Any = () if labels is None else labels
+    taken, columns, ignore = ([*map(str, np.atleast_1d(v))] for v in (given, columns, ignore))
+    contents = open_file(Path(path), [*taken, *columns, *ignore])
     contents.require(ignore)
-    return select(contents, labels, columns, ignore)
+    return select(contents, taken, columns, ignore)
 
 
 def require_writable(path: Path, shape: tuple[int, ...]) -> None:
@@ -117,20 +180,23 @@ def require_writable(path: Path, shape: tuple[int, ...]) -> None:
         raise InputError(f"a table cannot hold points of shape {shape}: write .npy or .npz")
 
 
-def write_points(path: Path, x: np.ndarray, names: Sequence[str], labels: tables.Columns) -> None:
+def write_points(path: Path, x: np.ndarray, names: Sequence[str], labels: Columns) -> None:
     """Write the format that the suffix names. Only `.npy` has no place for names and labels."""
     suffix, is_table = path.suffix.lower(), x.ndim <= 2
     names = names or ([] if suffix == ".npz" else [str(k) for k in range(x[0].size)])
-    taken = [name.lower() for name in names] + ["file", "allow_pickle"] * (suffix == ".npz")
-    if suffix != ".npy" and len({*taken}) < len(taken):  # DuckDB or NumPy would rename or refuse
-        raise InputError(f"{suffix} cannot keep these columns' names apart: write .npy")
     columns = [*zip(names, x.reshape(len(x), -1).T, strict=True)] if names and is_table else []
+    columns = (columns or [("x", x)]) + labels
+    taken = [name for name, _ in columns] + ["file", "allow_pickle"] * (suffix == ".npz")
+    if suffix != ".npy" and len({*taken}) < len(taken):
+        raise InputError(f"{suffix} cannot keep these columns' names apart: write .npy")
     if suffix not in (".npy", ".npz"):
-        tables.write_table(path, columns + labels)
+        from rectified.data.saving import write_table  # Arrow is slow to import
+
+        write_table(path, columns)
         return
     with writing(path) as file:
         if suffix == ".npy":
             np.save(file, x)
         else:
-            arrays: Any = dict((columns or [("x", x)]) + labels)
+            arrays: Any = dict(columns)
             np.savez(file, **arrays)

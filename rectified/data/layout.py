@@ -1,132 +1,141 @@
-"""Which rows of a grid of text are titles, which is the header, and which are data."""
+"""How a text table is laid out: its separator, its titles and its header."""
 
+import csv
 import re
 from collections.abc import Collection
-from pathlib import Path
-from typing import NamedTuple
+from functools import cache
+from itertools import zip_longest
+from warnings import warn
 
 import numpy as np
 
-from rectified.errors import InputError
-
-MISSING = frozenset({"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *", re.ASCII)
+MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"]
+TRUTH = {"true": 1, "false": 0}
 DECIMAL_COMMAS = "if the file has decimal commas, save it with decimal points and no grouping"
 
 
-class Layout(NamedTuple):
-    """The `rows` of data, and the name of each column. Without a header, names are positions."""
+def _separator(lines: list[str]) -> str:
+    """The one that sets the most numbers apart, or else the most cells."""
+    sample = [re.sub('"[^"]*"', "0", line.strip())[:999] for line in lines[1:][-5:] or lines]
 
-    rows: np.ndarray
-    columns: dict[int, str]
-    named: bool
+    def merit(separator: str) -> tuple[int, int]:
+        cells = separator.join(sample).split(separator)
+        numbers = sum(bool(NUMBER.fullmatch(cell.replace(",", ".", 1))) for cell in cells)
+        return (numbers - len(sample), 0) if separator == " " else (numbers, len(cells))
+
+    return max("\t;|, ", key=merit)  # a space must do better, since it also stands in "type 1"
 
 
-class Grid:
-    """`top` is the text of the first rows, and `numbers` is NaN where a cell holds no number."""
+def _value(cell: str) -> float:
+    return float(cell) if NUMBER.fullmatch(cell) else TRUTH.get(cell.lower(), np.nan)
 
-    def __init__(
-        self, top: list[list[str]], numbers: np.ndarray, filled: np.ndarray, path: Path
-    ) -> None:
-        self._top, self._numbers, self._filled, self._path = top, numbers, filled, path
-        self._rows = np.flatnonzero(filled.any(axis=1))
-        if not len(self._rows) or self._rows[0] >= len(top):
-            raise InputError(f"{path} is empty")
-        lower = self._rows[len(self._rows) // 2 :]  # below any titles
-        self._usual = np.flatnonzero(filled[lower].mean(axis=0) >= 0.5)
-        if not len(self._usual):
-            raise InputError(f"most values in {path} are missing")
-        self._numeric = np.flatnonzero(np.isfinite(numbers[lower]).mean(axis=0) >= 0.5)
-        self._fractional = _is_fractional(numbers[np.ix_(lower, self._numeric)])
-        self._indexed = not _is_fractional(numbers[lower, self._usual[0]]).any()
-        # A single column with decimal commas looks like two columns of whole numbers.
-        self._maybe_decimals = len(self._usual) == len(self._numeric) == 2
-        self._maybe_decimals &= not self._fractional.any()
 
-    def layout(self, expected: Collection[str]) -> Layout:
-        """Every row below the header is data. A row that holds `expected` names is the header."""
-        upper: list[int] = self._rows[self._rows < len(self._top)].tolist()
-        above = upper[: next((k for k, row in enumerate(upper) if self._is_data(row)), None)]
-        found = [(row, self._cells(row)) for row in upper[: len(above) + 1]]
-        # R's write.table leaves out the corner, above the row names.
-        shifted = [(row, ["", *cells[:-1]]) for row, cells in found if not cells[-1]]
-        candidates = found + shifted * (self._indexed and not self._maybe_decimals)
-        if len(self._usual) == len(self._numeric) == 1:  # where a title is as wide as the header
-            candidates.reverse()
-        for row, cells in candidates:
-            if self._is_complete(cells) and self._names(cells, expected):
-                return self._below(row, cells, named=True)
-        wide = (row for row in upper if self._filled[row, self._usual].mean() > 0.5)
-        first = next((row for row in upper if self._counts(self._cells(row))[0]), upper[0])
-        first = min(first, next(wide, first))
-        if self._numbers_its_columns(first):
-            header = self._cells(first)
-            return self._below(first, header, named=not "".join(header).isdecimal())
-        if first != upper[0] and self._maybe_decimals:
-            raise InputError(f"{self._path} has one heading over two columns: {DECIMAL_COMMAS}")
-        rows = self._rows[self._rows >= first]
-        used = np.flatnonzero(self._filled[rows].any(axis=0))
-        return Layout(rows, {int(k): str(position) for position, k in enumerate(used)}, False)
+class Top:
+    """The `cells` of a table's first rows that are not blank, and each row's place in the file."""
 
-    def _cells(self, row: int) -> list[str]:
-        first, *rest = self._top[row]  # NumPy's savetxt starts its header with #
-        return [*rest, ""] if first == "#" else [first.removeprefix("# "), *rest]
+    def __init__(self, lines: list[str]) -> None:
+        if "\0" in "".join(lines):
+            raise ValueError("it has null bytes, so it is damaged or is not UTF-8 text")
+        self.separator = _separator([line for line in lines if line.strip(" \t\n,;|")])
+        uncommented = (line.removeprefix("# ") for line in lines)  # NumPy's savetxt adds that
+        reader = csv.reader(uncommented, delimiter=self.separator, skipinitialspace=True)
+        rows = [([*map(str.strip, row)], k, reader.line_num) for k, row in enumerate(reader)]
+        if not (rows := [row for row in rows if any(row[0])]):
+            raise ValueError("it is empty")
+        texts, self.places, ends = zip(*rows, strict=True)
+        self.cells = np.array([*zip_longest(*texts, fillvalue="")], object).T
+        self.values = np.vectorize(cache(_value), [float])(self.cells)
+        self.comment = np.array([lines[end - 1].startswith("# ") for end in ends])
+        self.filled = self.cells != ""
+        last = slice(max(len(rows) // 2, len(rows) - 5), None)  # rows that show what data is like
+        self.usual = self.filled[last].mean(axis=0) >= 0.5
+        self.numeric = np.isfinite(self.values[last]).mean(axis=0) >= 0.5
+        self.fractional = np.modf(self.values[last])[0] ** 2 > 0
+        # Decimal commas make each number look like two whole ones.
+        whole = self.numeric.sum() > 1 and not self.fractional.any()
+        self.maybe_decimals = whole and self.separator == "," and lines[ends[-1] - 1][0] != '"'
+        self.words = np.isnan(self.values) & ~np.isin(self.cells, MISSING)
+        self.has_numbers = np.isfinite(self.values[:, self.numeric]).any(axis=1) & ~self.comment
+        self.has_words = self.words[:, self.numeric].any(axis=1)
 
-    def _counts(self, cells: list[str]) -> tuple[int, int]:
-        """How many numbers, and how many words, stand in the columns of numbers."""
-        values = [cells[k] for k in self._numeric if cells[k] not in MISSING]
-        numbers = sum(bool(NUMBER.fullmatch(v)) or v.lower() in ("true", "false") for v in values)
-        return numbers, len(values) - numbers
+    def header(self, expected: Collection[str]) -> tuple[list[str], int]:
+        """The columns' names, or without a header their positions, and the first row of data."""
+        is_data = self.has_numbers & ~self.has_words & self.filled[:, self.usual].all(axis=1)
+        upper = range(is_data.argmax() + 1 if is_data.any() else len(is_data))
+        found = [k for k in upper if self._is_complete(k) and self._holds_names(k, expected)]
+        found = [k for k in found if not self.comment[k]] or found[-1:]
+        if len(found) > 1 and self.usual.sum() == self.numeric.sum() == 1:
+            del found[:-1]  # above a single column, a title is as wide as the header
+            warn(f"{self.cells[found[0], 0]!r} is read as a header under a title", stacklevel=2)
+        return ([*self.cells[found[0]]], found[0] + 1) if found else self._without_names()
 
-    def _is_data(self, row: int) -> bool:
-        numbers, words = self._counts(self._top[row])
-        return numbers > 0 and words == 0 and bool(self._filled[row, self._usual].all())
+    def is_row(self, line: str) -> bool:
+        """Whether `line` has numbers wherever the table has them."""
+        numbers = {j for j, cell in enumerate(line.split(self.separator)) if NUMBER.fullmatch(cell)}
+        return self.numeric.any() and numbers >= {*np.flatnonzero(self.numeric)}
 
-    def _is_complete(self, cells: list[str]) -> bool:
+    def _is_complete(self, k: int) -> bool:
         """Only leading columns, which are a row index, may go without a name."""
-        present = [bool(cells[k]) for k in self._usual]
-        return present[-1] and present == sorted(present)
+        present = self.filled[k, self.usual].tolist()
+        fits = not self.comment[k] or (self.filled[k] == self.usual).all()
+        return fits and any(present) and present == sorted(present)
 
-    def _names(self, cells: list[str], expected: Collection[str]) -> bool:
-        numbers, words = self._counts(cells)
-        if not numbers:
-            return words > 0 or not len(self._numeric)
-        asked = {name for name in expected if not (name.isdecimal() and int(name) < len(cells))}
-        return any(
-            cell in asked and sum(row[k] == cell for row in self._top) == 1
-            for k, cell in enumerate(cells)
-        )
+    def _holds_names(self, k: int, expected: Collection[str]) -> bool:
+        if not np.isfinite(self.values[k, self.numeric]).any():
+            return self.has_words[k] or not self.numeric.any()
+        positions = {*map(str, range(len(row := self.cells[k])))}  # which name unnamed columns
+        asked = np.array([cell in expected and cell not in positions for cell in row])
+        asked &= (self.cells == row).sum(axis=0) == 1
+        return self.words[k, asked].any() or asked.sum() > max(1, self.numeric.sum() / 2)
 
-    def _numbers_its_columns(self, row: int) -> bool:
-        """Whether `row` is a header of numbers, as the 0, 1, 2 of pandas is. Doubt is an error."""
-        cells, (_, words) = self._cells(row), self._counts(self._cells(row))
-        numbers = [cells[k] for k in self._usual if NUMBER.fullmatch(cells[k])]
-        counts = bool(numbers) and numbers == [*map(str, range(len(numbers)))]
-        has_corner = self._is_complete(cells) and not cells[self._usual[0]] and self._indexed
-        fractional = self._fractional.all() and len(self._rows) > 1
-        if counts and (len(numbers) > 2 or fractional or words or has_corner):
+    def _without_names(self) -> tuple[list[str], int]:
+        """`header`, where it is short, all numbers or absent. Doubt is an error."""
+        starts_with_a_gap = np.isin(self.cells[:, 0], MISSING) & ~self.has_words
+        k = int((self.has_numbers | starts_with_a_gap).argmax())
+        if k and not self.comment[k - 1] and self.filled[k, 0] and self._lacks_its_corner(k - 1):
+            return ["", *self.cells[k - 1, :-1]], k
+        if self._numbers_its_columns(k):
+            return [*self.cells[k]], k + 1
+        row, used = ",".join(self.cells[k]), self.filled[k:].any(axis=0)
+        if row == "0" or (self.maybe_decimals and re.fullmatch(r"-?\d+,\d+", row)):
+            advice = "if it is a header, name the column" if row == "0" else DECIMAL_COMMAS
+            warn(f"the first row, {row}, is read as whole numbers: {advice}", stacklevel=2)
+        return np.where(used, (used.cumsum() - 1).astype(str), "").tolist(), k
+
+    def _lacks_its_corner(self, k: int) -> bool:
+        """Whether row `k` is a header with no cell above the row names, as R's write.table has."""
+        count, width, index = self.filled[k].sum(), self.usual.sum(), self.values[k + 1 :, 0]
+        is_index = len({*index}) == len(index) and not self.fractional[:, 0].any()
+        is_index &= not self.maybe_decimals or (len(index) > 3 and (np.diff(index) == 1).all())
+        adjoins = self.places[k + 1] == self.places[k] + 1
+        if count == width - 1 and adjoins and (is_index or not self.numeric[0]):
             return True
-        odd = len(numbers) > 1 and all(map(str.isdecimal, numbers)) and (counts or fractional)
-        if words or odd or has_corner:
-            raise InputError(
-                f"{self._path} starts with {', '.join(cells[:5])}, which may be a header or data: "
+        if count > width / 2 or (self.maybe_decimals and count == width / 2):
+            raise ValueError(f"its header has fewer names than a row has cells: {DECIMAL_COMMAS}")
+        return False
+
+    def _numbers_its_columns(self, k: int) -> bool:
+        """Whether row `k` is a header of numbers, as the 0, 1, 2 of pandas is."""
+        numbers = [*self.cells[k, self.usual & np.isfinite(self.values[k])]]
+        counts = bool(numbers) and numbers == [*map(str, range(len(numbers)))]
+        measured = len(self.cells) > k + 1 and self.fractional[:, self.numeric].all()
+        has_corner = self.usual[0] and not self.filled[k, 0] and not self.fractional[:, 0].any()
+        if counts and (len(numbers) > 2 or measured or has_corner or self.has_words[k]):
+            return True
+        whole = len(numbers) > 1 and all(map(str.isdecimal, numbers)) and (counts or measured)
+        if whole or has_corner or self.has_words[k] or _is_scale(self.values[k:, self.numeric]):
+            raise ValueError(
+                f"it starts with {', '.join(self.cells[k, :5])}, which may be a header or data: "
                 f"give each column a name that is not a number; {DECIMAL_COMMAS}"
             )
         return False
 
-    def _below(self, row: int, header: list[str], named: bool) -> Layout:
-        rows = self._rows[self._rows > row]
-        if not len(rows):
-            raise InputError(f"{self._path} has no rows of numbers")
-        used = np.flatnonzero(self._filled[rows].any(axis=0))
-        first_name = next(k for k, name in enumerate(header) if name)
-        if nameless := [k for k in used if k > first_name and not header[k]]:
-            number = self._filled[rows, nameless[0]].argmax() + 1
-            raise InputError(
-                f"in {self._path}, data row {number} has more cells than the header has names"
-            )
-        return Layout(rows, {k: name for k, name in enumerate(header) if name or k in used}, named)
 
-
-def _is_fractional(numbers: np.ndarray) -> np.ndarray:
-    return np.isfinite(numbers) & (numbers != numbers.round())
+def _is_scale(values: np.ndarray) -> bool:
+    """Whether the first row rises or falls, as wavelengths or years do, and is unlike the rest."""
+    ordered = abs(np.sign(np.diff(values)).sum(axis=1)) == values.shape[1] - 1
+    if len(values) < 4 or values.shape[1] < 2 or not ordered[0]:
+        return False
+    far = abs(values[0] - values[1:].mean(axis=0)) > 3 * np.ptp(values[1:], axis=0)
+    return far.all() or (values.shape[1] >= 8 and not ordered[1:].any())

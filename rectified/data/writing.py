@@ -1,12 +1,15 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and cells that no spreadsheet runs."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from rectified.errors import RunError
+
+_FORMULA = r"'*[=+\-@\t\r]"  # what a spreadsheet would run
 
 
 @contextmanager
@@ -31,3 +34,13 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         yield file
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+
+
+def escaped(text: str) -> str:
+    """`text` behind an apostrophe, if it would otherwise start a formula."""
+    return re.sub(f"^(?={_FORMULA})", "'", text)
+
+
+def unescaped(text: str) -> str:
+    """The inverse of `escaped`."""
+    return re.sub(f"^'(?={_FORMULA})", "", text) if text.startswith("'") else text
