@@ -68,7 +68,13 @@ class Top:
         if len(found) > 1 and self.usual.sum() == self.numeric.sum() == 1:
             del found[:-1]  # above a single column, a title is as wide as the header
             warn(f"{self.cells[found[0], 0]!r} is read as a header under a title", stacklevel=2)
-        return ([*self.cells[found[0]]], found[0] + 1) if found else self._without_names()
+        if not found:
+            return self._without_names()
+        k = found[0] + 1
+        counts = k < len(self.cells) and (self.values[k] == range(len(self.usual))).all()
+        if counts and self.places[k] > self.places[k - 1] + 1:  # set apart, as a title is
+            warn(f"{','.join(self.cells[k])} is read as data, not as a header", stacklevel=2)
+        return [*self.cells[k - 1]], k
 
     def is_row(self, line: str) -> bool:
         """Whether `line` has numbers wherever the table has them."""
