@@ -68,3 +68,17 @@ def test_a_failure_is_reported_as_one(rng, tmp_path, capsys):
     for text in ("easily tells", "worse than the Gaussian map", f"Column {name} has the wrong"):
         assert text in printed
         assert text in page
+
+
+def test_two_sample_takes_unequal_sizes_text_labels_and_named_columns(rng):
+    samples, real = rng.normal(size=(3000, 2)) * [1, 5], rng.normal(size=(600, 2)) * [1, 5]
+    ordered = samples[np.argsort(samples[:, 0])]
+    assert rf.two_sample(ordered, real) == pytest.approx(0.5, abs=0.06)
+    assert rf.two_sample(real, ordered) == pytest.approx(0.5, abs=0.06)
+    frames = pd.DataFrame(samples, columns=["u", "v"]), pd.DataFrame(real, columns=["u", "v"])
+    assert rf.two_sample(frames[0][["v", "u"]], frames[1]) == pytest.approx(0.5, abs=0.06)
+    side = np.arange(600)[:, None] % 3
+    words = np.array(["west", "north", "east"])[side[:, 0]]
+    assert rf.two_sample(samples[:600] + 3 * side, real + 3 * side[::-1], words) > 0.7
+    with pytest.raises(rf.InputError, match="row i of both"):
+        rf.two_sample(samples, real, words)

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from rectified import hosts, keys
+from rectified.alignment import Layout
 from rectified.couplings.minibatch import pair_blocks
-from rectified.data.distributions import Distribution, Empirical, draw_conditions, sample_given
+from rectified.data.distributions import (
+    Distribution,
+    Empirical,
+    draw_conditions,
+    in_layout,
+    sample_given,
+)
 from rectified.devices import rows_at_once
 from rectified.errors import InputError
 from rectified.flows.flow import Flow
@@ -24,6 +31,14 @@ def _available(distribution: Distribution, n: int) -> int:
     return min(len(distribution), n) if isinstance(distribution, Empirical) else n
 
 
+def _with_names_of(flow: Flow, data: Distribution) -> Distribution:
+    """`data` with its conditions' columns in the flow's order, since a draw has no names."""
+    names = flow.condition_names
+    if not names or getattr(data, "cond_names", ()) in ((), names):
+        return data
+    return in_layout(data, Layout(flow.conditions, names).arranged, "cond", names)
+
+
 def pair_counts(
     source: Distribution, target: Distribution, n: int, backward: float
 ) -> tuple[int, int]:
@@ -38,7 +53,7 @@ def pair_counts(
 
 
 def generate_pairs(
-    key: Key,
+    key: Key | int,
     flow: Flow,
     source: Distribution,
     target: Distribution,
@@ -50,10 +65,12 @@ def generate_pairs(
 ) -> Pairs:
     """Up to `n` pairs that `flow` joins, in random order.
 
-    Forward pairs start at real source points, and a share `backward` of the pairs at real target
-    points. With both, the flow's errors at the two ends do not pile up from round to round.
-    No point of a finite data set is used twice, which would only repeat its pair.
+    Forward pairs start at source points, drawn for the target's conditions, and a share `backward`
+    of the pairs at real target points. With both, the flow's errors at the two ends do not pile up
+    from round to round. Without conditions, no point of a finite data set is used twice, which
+    would only repeat its pair.
     """
+    source, target = (_with_names_of(flow, end) for end in (source, target))
     source_key, cond_key, target_key, order_key = keys.split(key, 4)
     (forth, back), parts = pair_counts(source, target, n, backward), []
     solving: Any = flow.accurately(steps) | ({"solver": solver} if flow.has_velocity else {})
@@ -75,7 +92,12 @@ def generate_pairs(
 
 
 def repair_pairs(
-    key: Key, pairs: Pairs, *, matcher: Matcher = Exact(), block_size: int = 2048, cost: Any = None
+    key: Key | int,
+    pairs: Pairs,
+    *,
+    matcher: Matcher = Exact(),
+    block_size: int = 2048,
+    cost: Any = None,
 ) -> tuple[Pairs, PairInfo]:
     """Pair the same points anew in blocks of at most `block_size`, within each class.
 

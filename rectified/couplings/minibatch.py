@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.data.distributions import Empirical, as_source_and_target, sample_given
+from rectified.data.distributions import Empirical, as_source_and_target, sample_given, source_for
 from rectified.errors import InputError
 from rectified.keys import Key
 from rectified.options import Pairing
@@ -41,8 +41,8 @@ class Minibatch:
         source: An array or a distribution; `None` is the standard normal.
         target: An array or a distribution.
         cond: The conditions of an array `target`.
-        source_cond: The conditions of an array `source`. Blocks then hold equally many source and
-            target points of each class.
+        source_cond: The conditions of an array `source`. A block then has a source point for each
+            target's condition: of its class, and with the same or the nearest continuous values.
         matcher: Pairs each block.
         block_size: Points in a block, whatever the training batch and the number of devices.
         cost: An ott `CostFn` or a `Cost`.
@@ -62,7 +62,8 @@ class Minibatch:
         require_solvable(block_size)
         if hasattr(as_cost(cost).between, "shape"):
             raise InputError("a cost matrix describes one block: pass it to rf.pair instead")
-        self.source, self.target = as_source_and_target(source, target, cond, source_cond)
+        source, self.target = as_source_and_target(source, target, cond, source_cond)
+        self.source = source_for(source, self.target, as_cost(cost).match_on)
         if isinstance(self.source, Empirical) and isinstance(self.target, Empirical):
             # A block beyond both data sets would only repeat their points, and ties are slow.
             block_size = min(block_size, max(len(self.source), len(self.target), 1024))

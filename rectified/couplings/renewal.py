@@ -97,7 +97,7 @@ class Generated:
         backward = len(range(number, back, count)) / n
         source = self._part(0, number) if self.flow.conditions is None else self.source
         target = self._part(1, number) if backward else self.target
-        flow = self.flow.guided(renewal.guidance if self.round == 1 else 1)
+        flow = self.flow.numbered.guided(renewal.guidance if self.round == 1 else 1)
         options: Any = {"backward": backward, "steps": renewal.solver_steps}
         key = self._keys(number)[0]
         return generate_pairs(key, flow, source, target, math.ceil(n * share), **options)

@@ -11,7 +11,7 @@ import numpy as np
 from rectified import hosts, keys
 from rectified.conditions import continuous_columns, label_columns, rows_by_class
 from rectified.couplings.coupling import describe_pairs
-from rectified.data.distributions import Empirical, as_source_and_target, sample_given
+from rectified.data.distributions import Empirical, as_source_and_target, sample_given, source_for
 from rectified.errors import InputError, SolverError
 from rectified.keys import Key
 from rectified.memory import require_room
@@ -68,7 +68,8 @@ class SemidiscreteCoupling:
         cost: Any = None,
         settings: Semidiscrete = Semidiscrete(),
     ) -> None:
-        self.source, self.target = as_source_and_target(source, target, cond, source_cond)
+        source, self.target = as_source_and_target(source, target, cond, source_cond)
+        self.source = source_for(source, self.target, as_cost(cost).match_on)
         self._cost, self._settings, self._fitting = as_cost(cost), settings, Lock()
         if not isinstance(self.target, Empirical) or len(self.target) > MAX_POINTS:
             raise InputError(f"semidiscrete pairing needs an array of at most {MAX_POINTS} targets")

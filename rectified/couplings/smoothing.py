@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import class_rows, continuous_columns, is_continuous
+from rectified.conditions import continuous_columns, is_continuous, level_columns, level_rows
 from rectified.data.distributions import Distribution, Empirical, point_shape
 from rectified.flows.frame import Scaling
 from rectified.flows.ties import Ties
@@ -33,6 +33,7 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
 
     The noise has the covariance of a row's nearest neighbours in its class, and the row moves
     toward their mean by as much as keeps their spread. So clusters and curves stay as they are.
+    Continuous conditions move with their row, but those with a few levels count as classes.
     """
     jitter, generator = jitter and is_small(data), keys.generator(key)
     if not jitter and not scaling.ties:
@@ -60,8 +61,20 @@ def smoothed(key: Key, data: Distribution, scaling: Scaling, jitter: bool) -> Di
 
         reach = np.inf if scaling.reach is None else scaling.reach
         points = scaling.outward(jittered(z.clip(-reach, reach)).astype(np.float32))
-        cond = jax.tree.map(lambda leaf: jittered(leaf) if is_continuous(leaf) else leaf, cond)
+        if (columns := continuous_columns(cond)) is not None:
+            values = np.asarray(columns, float)
+            stays = level_columns(values[:n]) | (np.ptp(values, axis=0) == 0)
+            cond = _with_values(cond, np.where(stays, values, jittered(values)))
     return replace(data, x=points, cond=cond, rows=np.arange(len(rows)))
+
+
+def _with_values(cond: Any, values: np.ndarray) -> Any:
+    """`cond` with `values` as its `continuous_columns`."""
+    sizes = [leaf[0].size for leaf in jax.tree.leaves(cond) if is_continuous(leaf)]
+    parts = iter(np.split(values, np.cumsum(sizes)[:-1], axis=1))
+    return jax.tree.map(
+        lambda a: next(parts).reshape(a.shape).astype(a.dtype) if is_continuous(a) else a, cond
+    )
 
 
 def _neighbours(z: np.ndarray, cond: Any) -> np.ndarray:
@@ -71,7 +84,7 @@ def _neighbours(z: np.ndarray, cond: Any) -> np.ndarray:
     if (values := continuous_columns(cond)) is not None:
         z = np.c_[z, (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-30)]
     near = np.empty((len(z), _NEIGHBOURS), int)
-    for rows in class_rows(cond, len(z)):
+    for rows in level_rows(cond, len(z)):
         counts = [k for k in (1, 2, 4, 5, 10, _NEIGHBOURS) if k <= max(len(rows) // 3, 1)]
         search = NearestNeighbors(n_neighbors=counts[-1]).fit(z[rows])
         found = rows[search.kneighbors(z[rows], return_distance=False)]

@@ -10,13 +10,19 @@ import jax
 import numpy as np
 
 from rectified import keys
+from rectified.alignment import Layout, with_names
 from rectified.conditions import (
+    Names,
     as_conditions,
     class_name,
+    condition_names,
+    continuous_columns,
+    is_text,
     label_columns,
-    require_same_structure,
     rows_by_class,
 )
+from rectified.data.coverage import require_covered
+from rectified.data.neighbours import Neighbours
 from rectified.data.points import aligned, checked_points, column_names
 from rectified.data.records import Records, is_random_access
 from rectified.errors import InputError
@@ -52,19 +58,46 @@ class Sampler:
     function: Callable[[Key, int], Any]
 
     def sample(self, key: Key, n: int) -> Draw:
-        drawn = self.function(key, n)
-        x, cond = drawn if isinstance(drawn, tuple) else (drawn, None)
+        x, cond = self._drawn(key, n)
         return jax.device_get(Draw(checked_points(x, "a draw"), as_conditions(cond, n)))
+
+    def _drawn(self, key: Key, n: int) -> tuple[Any, Any]:
+        drawn = self.function(key, n)
+        return drawn if isinstance(drawn, tuple) else (drawn, None)
+
+    @property
+    def cond_names(self) -> Names:
+        return condition_names(self._drawn(keys.derive(0), 2)[1])
+
+
+@dataclass(frozen=True, eq=False)
+class _Converted:
+    """`data`, whose conditions pass through `convert`. The other fields are as in `Empirical`."""
+
+    data: Distribution
+    convert: Callable[[Any, int], Any]
+    cond_names: Names
+    match_on: Callable[[Any], Any] | None
+
+    def sample(self, key: Key, n: int) -> Draw:
+        x, cond = self.data.sample(key, n)
+        return Draw(x, self.convert(cond, n))
 
 
 @dataclass(frozen=True, eq=False)
 class Empirical:
-    """The given `rows` of `x`, with their conditions. Build one with `as_distribution`."""
+    """The given `rows` of `x`, with their conditions. Build one with `as_distribution`.
+
+    `columns` and `cond_names` name the columns of `x` and of each leaf of `cond`. As a source, it
+    is drawn from by the part of `cond` that `match_on` picks, as in `Cost`.
+    """
 
     x: Any  # an array, or `Records`
     cond: Any
     rows: np.ndarray
     columns: tuple[str, ...] = ()
+    cond_names: Names = ()
+    match_on: Callable[[Any], Any] | None = None
 
     def sample(self, key: Key, n: int) -> Draw:
         """No row repeats before all have been drawn."""
@@ -76,12 +109,24 @@ class Empirical:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def matched(self, cond: Any) -> Any:
+        """The part of `cond` by which points are drawn for it."""
+        return cond if cond is None or self.match_on is None else self.match_on(cond)
+
     @cached_property
     def classes(self) -> dict[tuple[Any, ...], np.ndarray]:
         """The rows of each class; empty without labels."""
-        labels = label_columns(self.cond)
+        labels = label_columns(self.matched(self.cond))
         groups = {} if labels is None else rows_by_class(labels[self.rows])
         return {label: self.rows[members] for label, members in groups.items()}
+
+    @cached_property
+    def neighbours(self) -> dict[tuple[Any, ...], Neighbours]:
+        """Those of each class, if there are continuous conditions."""
+        if (values := continuous_columns(self.matched(self.cond))) is None:
+            return {}
+        values, classes = np.asarray(values), self.classes or {(): self.rows}
+        return {label: Neighbours(self.x, rows, values[rows]) for label, rows in classes.items()}
 
 
 def draw_rows(generator: np.random.Generator, rows: np.ndarray, n: int) -> np.ndarray:
@@ -96,15 +141,16 @@ def as_distribution(data: Any, cond: Any = None, name: str = "the data") -> Dist
     if isinstance(data, str | os.PathLike):
         raise InputError(f"{name} is a path: open it with rf.read")
     if isinstance(data, Empirical) and data.cond is None and cond is not None:
-        return replace(data, cond=_checked_conditions(cond, len(data.x), name))
+        checked = _checked_conditions(cond, len(data.x), name)
+        return replace(data, cond=checked, cond_names=condition_names(cond))
     if not hasattr(data, "__array__") and (isinstance(data, Distribution) or callable(data)):
         if cond is not None:
             raise InputError(f"{name} is not an array, so it must draw its own conditions")
         return data if isinstance(data, Distribution) else Sampler(data)
     x = Records(data, name) if is_random_access(data) else checked_points(data, name)
     cond = x.cond if cond is None and isinstance(x, Records) else cond
-    cond = _checked_conditions(cond, len(x), name)
-    return Empirical(x, cond, np.arange(len(x)), column_names(data))
+    checked = _checked_conditions(cond, len(x), name)
+    return Empirical(x, checked, np.arange(len(x)), column_names(data), condition_names(cond))
 
 
 def _checked_conditions(cond: Any, n: int, name: str) -> Any:
@@ -118,7 +164,11 @@ def _checked_conditions(cond: Any, n: int, name: str) -> Any:
 def as_source_and_target(
     source: Any, target: Any, cond: Any = None, source_cond: Any = None
 ) -> tuple[Distribution, Distribution]:
-    """Two distributions that a flow can join. A source of `None` is the standard normal."""
+    """Two distributions that a flow can join. A source of `None` is the standard normal.
+
+    The target gets the order of the source's columns, and the source the form of the target's
+    conditions.
+    """
     target = as_distribution(target, cond, "the target")
     shape = point_shape(target)
     source = as_distribution(Normal(shape) if source is None else source, source_cond, "the source")
@@ -129,7 +179,67 @@ def as_source_and_target(
         raise InputError(
             f"the source's points have shape {point_shape(source)}, but the target's have {shape}"
         )
-    return source, target
+    if layout_of(source).like is None:
+        return source, target
+    if (layout := layout_of(target)).like is None:
+        raise InputError("the source has conditions, so the target needs them too")
+    source = in_layout(source, layout.arranged, "source_cond", layout.names)
+    is_word = [*map(is_text, jax.tree.leaves(layout_of(source).like))]
+    if is_word != [*map(is_text, jax.tree.leaves(layout.like))]:
+        target = converted(target, lambda cond, _: _as_words(cond, is_word))
+    return in_layout(source, layout_of(target).aligned, "source_cond", layout.names), target
+
+
+def _as_words(cond: Any, is_word: list[bool]) -> Any:
+    """A file with only the classes 1 and 2 has them as numbers, where another has them as text."""
+    leaves, structure = jax.tree.flatten(cond)
+    both = zip(leaves, is_word, strict=True)
+    spelt = [a.astype(str) if word and a.dtype.kind in "iu" else a for a, word in both]
+    return jax.tree.unflatten(structure, spelt)
+
+
+def layout_of(data: Distribution) -> Layout:
+    """The form of a distribution's conditions."""
+    cond = data.cond if isinstance(data, Empirical) else data.sample(keys.derive(0), 2).cond
+    return Layout(cond, getattr(data, "cond_names", ()))
+
+
+def converted(data: Distribution, convert: Callable[[Any, int], Any], **changes: Any) -> Any:
+    """`data` with `convert(cond, n)` as its conditions, and these fields changed."""
+    if isinstance(data, Empirical):
+        return replace(data, cond=convert(data.cond, len(data.x)), **changes)
+    return replace(_Converted(data, convert, *_how_drawn(data)), **changes)
+
+
+def _how_drawn(data: Distribution) -> tuple[Names, Any]:
+    return getattr(data, "cond_names", ()), getattr(data, "match_on", None)
+
+
+def in_layout(
+    data: Distribution, align: Callable[[Any, int, str], Any], what: str, names: Names
+) -> Distribution:
+    """`data` with its conditions passed by name through `align`, whose results have `names`."""
+    own = _how_drawn(data)[0]
+    return converted(data, lambda cond, n: align(with_names(cond, own), n, what), cond_names=names)
+
+
+def source_for(source: Distribution, target: Distribution, match_on: Any = None) -> Distribution:
+    """`source`, to be drawn from by `match_on` of the target's conditions, which it must cover."""
+    if layout_of(source).like is None:
+        return source
+    if match_on is not None:
+        source = converted(source, lambda cond, _: cond, match_on=match_on)
+    wanted = as_empirical(target)
+    require_points_for(source, take(wanted.cond, wanted.rows))
+    return source
+
+
+def require_points_for(source: Distribution, cond: Any) -> None:
+    """Refuse conditions that lie far outside the source's own, if it has any."""
+    if jax.tree.leaves(layout_of(source).like) and continuous_columns(cond) is not None:
+        data = as_empirical(source)
+        have, names = take(data.cond, data.rows), () if data.match_on else data.cond_names
+        require_covered(data.matched(have), data.matched(cond), names)
 
 
 def point_shape(distribution: Distribution) -> tuple[int, ...]:
@@ -144,7 +254,7 @@ def as_empirical(
     if isinstance(distribution, Empirical):
         return distribution
     x, cond = jax.device_get(distribution.sample(key, n))
-    return Empirical(x, cond, np.arange(len(x)))
+    return Empirical(x, cond, np.arange(len(x)), (), *_how_drawn(distribution))
 
 
 def is_table(distribution: Distribution) -> bool:
@@ -168,23 +278,29 @@ def draw_conditions(distribution: Distribution, key: Key, n: int) -> Any:
 
 
 def sample_given(distribution: Distribution, key: Key, n: int, cond: Any) -> Draw:
-    """Draw `n` points whose labels are those in `cond`, row by row.
+    """Draw a point for each of the `n` rows of `cond`, which the points then carry.
 
-    Points with no conditions of their own take on `cond`.
+    If they have conditions of their own, each is of its row's class, and is drawn by `Neighbours`
+    for its row's continuous conditions.
     """
-    draw, labels = distribution.sample(key, n), label_columns(cond)
-    if draw.cond is None:
-        return Draw(draw.x, cond)
-    require_same_structure(draw.cond, cond)
-    if labels is None:
-        return draw
-    distribution = as_empirical(distribution, key, max(_REPRESENTATIVE_DRAWS, 4 * n))
-    generator, rows = keys.generator(key), np.empty(n, np.int64)
-    for label, slots in rows_by_class(np.asarray(labels)).items():
-        if label not in distribution.classes:
+    if cond is None or layout_of(distribution).like is None:
+        return Draw(distribution.sample(key, n).x, cond)
+    data = as_empirical(distribution, key, max(_REPRESENTATIVE_DRAWS, 4 * n))
+    matched = jax.device_get(data.matched(cond))
+    labels, values = label_columns(matched), continuous_columns(matched)
+    generator, rows, shifts = keys.generator(key), np.empty(n, np.int64), []
+    for label, slots in ({(): np.arange(n)} if labels is None else rows_by_class(labels)).items():
+        if label and label not in data.classes:
             raise InputError(f"the source has no point of class {class_name(label)}")
-        rows[slots] = draw_rows(generator, distribution.classes[label], len(slots))
-    return distribution[rows]
+        if values is None:
+            rows[slots] = draw_rows(generator, data.classes.get(label, data.rows), len(slots))
+        else:
+            rows[slots], shift = data.neighbours[label].draw(generator, values[slots])
+            shifts += [] if shift is None else [(slots, shift)]
+    x = take(data.x, rows)
+    for slots, shift in shifts:
+        x[slots] += shift
+    return Draw(x, cond)
 
 
 def hold_out(distribution: Distribution, key: Key, n: int) -> tuple[Distribution, Distribution]:

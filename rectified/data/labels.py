@@ -1,36 +1,64 @@
 """Labels that are text, which a network cannot take."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 
-from rectified.data.distributions import Distribution, Empirical
+from rectified.conditions import Names, is_text
+from rectified.data.distributions import Distribution, as_empirical, converted, layout_of
+
+# The sorted names of one array's classes. A pytree has an entry for each leaf, in their order.
+ClassNames = tuple[str, ...] | dict[str, tuple[str, ...]]
 
 
-def _has_text(data: Distribution) -> bool:
-    cond = getattr(data, "cond", None)
-    return isinstance(cond, np.ndarray) and cond.dtype.kind in "US"
-
-
-def class_names(source: Distribution, target: Distribution) -> tuple[str, ...]:
-    """The sorted names of the target's classes, if those of either end are text."""
-    cond = getattr(target, "cond", None)
-    if not isinstance(cond, np.ndarray) or not (_has_text(source) or _has_text(target)):
+def class_names(target: Distribution) -> ClassNames:
+    """Those of the target's labels; empty if none are text."""
+    if not any(map(is_text, jax.tree.leaves(layout_of(target).like))):
         return ()
-    return tuple(np.unique(cond.astype(str)).tolist())
+    cond = as_empirical(target).cond
+    names = {
+        jax.tree_util.keystr(path, simple=True, separator="."): (
+            tuple(np.unique(leaf).tolist()) if is_text(leaf) else ()
+        )
+        for path, leaf in jax.tree.leaves_with_path(cond)
+    }
+    return names[""] if isinstance(cond, np.ndarray) else names
 
 
-def numbered(data: Distribution, names: tuple[str, ...]) -> Distribution:
-    """`data` with each label replaced by its rank among `names`, or by -1."""
-    if not names or not isinstance(data, Empirical) or not isinstance(data.cond, np.ndarray):
+def by_leaf(names: ClassNames, cond: Any) -> Names:
+    """The names of the classes in each leaf of `cond`."""
+    if not names:
+        return ((),) * len(jax.tree.leaves(cond))
+    return (*names.values(),) if isinstance(names, dict) else (names,)
+
+
+def _on_text(function: Callable[[Any, Any], Any], cond: Any, names: ClassNames) -> Any:
+    leaves, structure = jax.tree.flatten(cond)
+    both = zip(leaves, by_leaf(names, cond), strict=True)
+    return jax.tree.unflatten(structure, [function(a, own) if own else a for a, own in both])
+
+
+def as_ranks(labels: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+    """Each label's rank among `names`, or -1."""
+    return np.where(np.isin(labels, names), np.searchsorted(names, labels), -1).astype(np.int32)
+
+
+def as_names(cond: Any, names: ClassNames) -> Any:
+    """Numbered labels as text again. A class that is not among `names` gets the empty name."""
+    return _on_text(lambda ranks, own: np.array([*own, ""])[ranks], cond, names)
+
+
+def numbered(data: Distribution, names: ClassNames) -> Distribution:
+    """`data` with its text labels `as_ranks`."""
+    if not names or layout_of(data).like is None:
         return data
-    text = data.cond.astype(str)  # a file with only the classes 1 and 2 has them as numbers
-    codes = np.where(np.isin(text, names), np.searchsorted(names, text), -1)
-    return replace(data, cond=codes.astype(np.int32))
+    return converted(data, lambda cond, _: _on_text(as_ranks, cond, names))
 
 
-def named(data: Distribution, names: tuple[str, ...]) -> Distribution:
-    """The inverse of `numbered`. A class that is not among `names` gets the empty name."""
-    if not names or not isinstance(data, Empirical) or data.cond is None:
+def named(data: Distribution, names: ClassNames) -> Distribution:
+    """The inverse of `numbered`."""
+    if not names or layout_of(data).like is None:
         return data
-    return replace(data, cond=np.array([*names, ""])[data.cond])
+    return converted(data, lambda cond, _: as_names(cond, names))

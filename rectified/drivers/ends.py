@@ -2,25 +2,29 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from rectified import keys
-from rectified.conditions import require_same_structure
 from rectified.data.distributions import (
     Distribution,
     Empirical,
     Normal,
     as_distribution,
     as_source_and_target,
+    converted,
+    in_layout,
     is_table,
+    layout_of,
     point_shape,
+    source_for,
 )
-from rectified.data.labels import class_names, numbered
+from rectified.data.labels import class_names, named, numbered
 from rectified.data.points import aligned, column_names
 from rectified.errors import InputError
 from rectified.evidence.held_out import split_data
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame
+from rectified.ot.costs import as_cost
 from rectified.runs.fingerprints import describe_data
 
 
@@ -28,11 +32,18 @@ class Ends:
     """The source and the target for `training`, with numbers for labels, and `held_out` points."""
 
     def __init__(
-        self, source: Any, target: Any, cond: Any, source_cond: Any, validation: Any
+        self,
+        source: Any,
+        target: Any,
+        cond: Any,
+        source_cond: Any,
+        validation: Any,
+        cost: Any = None,
     ) -> None:
         source, target = as_source_and_target(source, target, cond, source_cond)
-        self.class_names = class_names(source, target)
-        self._whole = [numbered(end, self.class_names) for end in (source, target)]
+        self.class_names = class_names(target)
+        source, target = (numbered(end, self.class_names) for end in (source, target))
+        self._whole = [source_for(source, target, as_cost(cost).match_on), target]
         if isinstance(validation, list) and len(validation) == 2:
             validation = tuple(validation)
         if not isinstance(validation, tuple) or hasattr(validation, "cond"):
@@ -64,21 +75,27 @@ class Ends:
             data = replace(data, x=aligned(data.x, data.columns, columns, name))
         if point_shape(data) != point_shape(end):
             raise InputError(f"{name} has shape {point_shape(data)}, not {point_shape(end)}")
-        have, need = (d.sample(keys.derive(0), 1).cond for d in (data, end))
-        if (have is None) != (need is None):
+        have, need = layout_of(data), layout_of(end)
+        if (have.like is None) != (need.like is None):
             raise InputError(
                 f"{name} needs conditions if, and only if, training has: pass (x, cond)"
             )
-        require_same_structure(have, need)
-        if end is self._whole[1] and isinstance(data, Empirical) and have is not None:
+        if have.like is None:
+            return data
+        what = f"the condition of {name}"
+        if end is self._whole[1]:
             known = replace(Flow.between(None, end, end, Frame()), class_names=self.class_names)
-            known.encode(data.cond.astype(str) if self.class_names else data.cond, len(data.x))
-        return numbered(data, self.class_names)
+            return in_layout(data, partial(known.schema.encode, ranks=False), what, need.names)
+        as_given = layout_of(named(self._whole[1], self.class_names))
+        data = numbered(in_layout(data, as_given.aligned, what, need.names), self.class_names)
+        return converted(data, lambda cond, _: cond, match_on=getattr(end, "match_on", None))
 
     @property
     def fingerprint(self) -> dict[str, Any]:
         """The sizes and checksums of all the data."""
         source, target = map(describe_data, self._whole)
         target |= {"classes": self.class_names} if self.class_names else {}
+        if (layout := layout_of(self._whole[1])).names or isinstance(layout.like, dict):
+            target |= {"conditions": layout.names or [*map(str, layout.like)]}
         validation = [None if own is None else describe_data(own) for own in self._own]
         return {"source": source, "target": target, "validation": validation}

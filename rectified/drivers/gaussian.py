@@ -9,7 +9,12 @@ from flax import nnx
 
 from rectified import keys
 from rectified.couplings.smoothing import is_small
-from rectified.data.distributions import Distribution, representative, sample_given
+from rectified.data.distributions import (
+    Distribution,
+    draw_conditions,
+    representative,
+    sample_given,
+)
 from rectified.evidence.samples import mismatch
 from rectified.flows.frame import Frame
 from rectified.flows.framing import typical_rows
@@ -53,6 +58,9 @@ class GaussianSolution:
         points, features, n = [], [], _FITTED_ROWS
         for end, scaling in zip((self.source, self.target), self.frame[:2], strict=True):
             draw = representative(end, n, 1 << 22)
+            if getattr(end, "match_on", None):  # it is paired regardless of its other conditions
+                cond = draw_conditions(self.target, keys.derive(0), len(draw.x))
+                draw = sample_given(end, keys.derive(1), len(draw.x), cond)
             if draw.x[0].size > MAX_MIXED_COLUMNS or draw.x.ndim != 2:
                 return None
             x, cond = take(draw, np.flatnonzero(typical_rows(draw)))

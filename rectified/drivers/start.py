@@ -2,10 +2,12 @@
 
 import inspect
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from rectified.data.labels import by_leaf
 from rectified.data.points import listed
 from rectified.drivers.ends import Ends
 from rectified.drivers.parts import Parts
@@ -69,6 +71,9 @@ def untrained_flow(ends: Ends, parts: Parts, default: type, frame: Frame, seed: 
     model = as_module(model, *take(ends.held_out.target, np.arange(1)), seed)
     expect_origins(model, frame.origins)
     model.eval()
+    taught = getattr(parts.teacher, "condition_names", ())
+    if isinstance(flow.conditions, np.ndarray) and not flow.condition_names and len(taught) == 1:
+        flow = replace(flow, condition_names=taught)
     return replace(flow, model=model, class_names=ends.class_names, steps=1)
 
 
@@ -76,9 +81,21 @@ def teacher_flow(teacher: Any, student: Flow) -> Flow:
     """A teacher of any kind as a flow on the student's data."""
     if not isinstance(teacher, Flow):
         network, frame = _opened(teacher)
-        return replace(student, model=network, frame=frame or Frame(), steps=Flow.steps)
-    for name in ("columns", "class_names"):
-        theirs, ours = getattr(teacher, name), getattr(student, name)
+        return replace(student.numbered, model=network, frame=frame or Frame(), steps=Flow.steps)
+    is_conditional = teacher.conditions is not None and student.conditions is not None
+    compared: dict[str, Any] = {
+        "columns": [flow.columns for flow in (teacher, student)],
+        # A lone condition cannot be taken for another.
+        "conditions": [
+            [name for names in flow.condition_names if len(names) > 1 for name in names]
+            for flow in (teacher, student)
+        ],
+        "classes": [
+            [*chain(*by_leaf(flow.class_names, flow.conditions))] or ["integers"] * is_conditional
+            for flow in (teacher, student)
+        ],
+    }
+    for name, (theirs, ours) in compared.items():
         if theirs and ours and theirs != ours:
             raise InputError(f"the teacher's {name} are {listed(theirs)}, not {listed(ours)}")
-    return replace(teacher, columns=student.columns)
+    return replace(teacher.numbered, columns=student.columns)

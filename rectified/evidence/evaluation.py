@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import class_rows
+from rectified.conditions import level_rows
 from rectified.data.distributions import sample_given
 from rectified.evidence.held_out import HeldOut
 from rectified.evidence.samples import chance_spread, column_errors, near_copies, two_sample
@@ -21,8 +21,8 @@ _COPIES_SOUGHT_IN = 256, 1024  # samples
 
 
 def _distance(points: Any, target: Draw) -> float:
-    """W2, with points moved only within their class."""
-    groups = class_rows(target.cond, len(points))
+    """W2, with points moved only within their class and level."""
+    groups = level_rows(target.cond, len(points))
     squares = [len(rows) * wasserstein(points[rows], target.x[rows]) ** 2 for rows in groups]
     return (sum(squares) / len(points)) ** 0.5
 
@@ -80,6 +80,7 @@ def evaluate_flow(flow: Flow, held_out: HeldOut) -> dict[str, Any]:
 
     Samples take one step if the flow does by default, and otherwise come from an accurate solve.
     """
+    flow = flow.numbered
     x0, cond, solving = held_out.source.x, held_out.target.cond, flow.accurately(_RK4_STEPS)
     local, starts = where_straight(flow, x0)
     _, path, times, _ = local.solve(starts, cond=cond, trajectory=True, **solving)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from rectified import keys
+from rectified.conditions import level_rows
 from rectified.data.distributions import (
     Distribution,
     Empirical,
@@ -15,7 +16,8 @@ from rectified.data.distributions import (
     representative,
     sample_given,
 )
-from rectified.pairs import Draw
+from rectified.keys import Key
+from rectified.pairs import Draw, concatenate, take
 
 _POINTS = 2048
 _ELEMENTS = 1 << 18  # large points go with large networks, which are slow to evaluate
@@ -51,17 +53,37 @@ def split_data(
     targets = spare_target.sample(target_key, n)
     if isinstance(spare_source, Empirical) and isinstance(source, Empirical):
         spare_source = _with_every_class(spare_source, source)
-    starts = sample_given(spare_source, source_key, n, targets.cond)
+    starts = _starts(spare_source, source_key, n, targets.cond)
     reference = sample_given(target, reference_key, n, targets.cond)
     training = representative(target, 1 << 15, 1 << 21) if isinstance(target, Empirical) else None
     return source, target, jax.device_get(HeldOut(starts, targets, reference, training))
 
 
+def _starts(spare: Distribution, key: Key, n: int, cond: Any) -> Draw:
+    """Held-out source points for `cond`. No point serves both an even row and an odd one.
+
+    Where the source has few points for a condition, they repeat. `two_sample` learns on the one
+    kind of row and is tested on the other, and would know such samples by heart.
+    """
+    if not isinstance(spare, Empirical) or spare.cond is None or n < 2:
+        return sample_given(spare, key, n, cond)
+    groups, draws = level_rows(spare.matched(take(spare.cond, spare.rows)), len(spare)), []
+    slots = [np.arange(parity, n, 2) for parity in (0, 1)]
+    for parity, own_key in enumerate(keys.split(key)):
+        members = np.concatenate([rows[parity % len(rows) :: 2] for rows in groups])
+        half, own = replace(spare, rows=spare.rows[members]), slots[parity]
+        draws.append(sample_given(half, own_key, len(own), take(cond, own)))
+    return take(concatenate(draws), np.argsort(np.concatenate(slots)))
+
+
 def _with_every_class(spare: Empirical, training: Empirical) -> Empirical:
-    """A class too rare to have a held-out source point borrows its training points."""
-    rare = [rows for label, rows in training.classes.items() if label not in spare.classes]
+    """A class or level too rare to have a held-out source point borrows its training points."""
+    if spare.cond is None:
+        return spare
+    cond = concatenate([take(data.cond, data.rows) for data in (spare, training)])
+    groups = level_rows(training.matched(cond), len(spare) + len(training))
+    rare = [training.rows[rows - len(spare)] for rows in groups if rows.min() >= len(spare)]
     if not rare:
         return spare
-    parts = spare[spare.rows], training[np.concatenate(rare)]
-    x, cond = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    x, cond = concatenate([spare[spare.rows], training[np.concatenate(rare)]])
     return replace(spare, x=x, cond=cond, rows=np.arange(len(x)))

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from rectified.conditions import as_conditions, is_continuous
+from rectified.data.points import aligned, checked_points, column_names
+from rectified.errors import InputError
 from rectified.flows.moments import bulk_rows
 from rectified.nets.conditioning import encodings_of, feature_matrix
 
@@ -26,16 +30,37 @@ def standardised(like: Any, *clouds: Any) -> list[np.ndarray]:
 
 def condition_matrix(cond: Any, n: int) -> np.ndarray:
     """Labels one-hot, and continuous conditions standardised."""
+    cond = jax.tree.map(
+        lambda a: a if is_continuous(a) else np.unique(a, return_inverse=True)[1].reshape(a.shape),
+        jax.device_get(as_conditions(cond, n)),
+    )
     return feature_matrix(encodings_of(cond), cond, n)
 
 
+def _comparable(samples: Any, real: Any, cond: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Equally many points of each, with their columns in one order."""
+    a, b = checked_points(samples, "samples"), checked_points(real, "real")
+    a = aligned(a, column_names(samples), column_names(real), "samples")
+    if a[0].size != b[0].size or (cond is not None and len(a) != len(b)):
+        raise InputError(
+            f"samples have shape {a.shape} and real points {b.shape}: their points must be of one "
+            "size, and with conditions, row i of both has the condition in row i"
+        )
+    # At random, as a table may be sorted. Guessing the larger cloud would beat a half.
+    n, generator = min(len(a), len(b)), np.random.default_rng(0)
+    a, b = (x if len(x) == n else x[generator.choice(len(x), n, replace=False)] for x in (a, b))
+    return a, b
+
+
 def two_sample(samples: Any, real: Any, cond: Any = None) -> float:
-    """The cross-validated accuracy of boosted trees that tell `samples` from as many `real` points.
+    """The cross-validated accuracy of boosted trees that tell `samples` from `real` points.
 
     It is 0.5, give or take `chance_spread`, if they have one distribution under every condition.
+    Of the larger cloud, as many points count as the smaller has. `cond` serves both, row by row.
     """
     from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
 
+    samples, real = _comparable(samples, real, cond)
     n = len(real)
     if n < 2:
         return 0.5

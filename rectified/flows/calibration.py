@@ -31,7 +31,7 @@ def calibrated(flow: Flow, target: Distribution) -> Flow:
     columns = end._replace(warp=end.warp._replace(stretch=None))
     wanted, found = (
         np.quantile(columns.inward(x).astype(float), _LEVELS, axis=0).T
-        for x in (real, flow.solve(x0, cond=cond).x1)
+        for x in (real, flow.numbered.solve(x0, cond=cond).x1)
     )
     scores = np.array(end.warp.scores)
     for row, a, b in zip(scores, wanted, found, strict=True):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,7 +11,15 @@ import numpy as np
 from jax.tree_util import Partial
 
 from rectified import keys
-from rectified.data.distributions import Distribution, Normal, as_empirical, sample_given
+from rectified.conditions import Names
+from rectified.data.distributions import (
+    Distribution,
+    Normal,
+    as_empirical,
+    require_points_for,
+    sample_given,
+)
+from rectified.data.labels import ClassNames
 from rectified.data.points import column_names
 from rectified.devices import Array, as_array, is_traced, namespace
 from rectified.errors import InputError
@@ -43,7 +51,8 @@ class Flow:
         shape: Of one point.
         frame: The coordinates of `model`.
         conditions: The conditions of the training targets; `None` for an unconditional flow.
-        class_names: If the labels are text, the name of each integer that the network sees.
+        class_names: If the labels are text, the name of each integer that the network sees. For a
+            pytree of conditions, it is a dict with the names of each leaf.
         steps: The number of forward Euler steps to take when none is given. Other solves take 100.
         objective: What trained `model`. Its `advance`, `velocity` and `steps`, if it has any, say
             how points move; otherwise `model` is a velocity.
@@ -51,6 +60,7 @@ class Flow:
         columns: The names of a point's columns, if the data had any. Results are in this order.
         uint8: Whether the source and the target were uint8. Points that arrive at such an end
             are clipped to the range from 0 to 255, except by `solve`.
+        condition_names: For each leaf of `conditions`, the names of its columns, if any had some.
     """
 
     model: Any
@@ -58,12 +68,13 @@ class Flow:
     shape: tuple[int, ...]
     frame: Frame = field(default_factory=Frame)
     conditions: Any = None
-    class_names: tuple[str, ...] = ()
+    class_names: ClassNames = ()
     steps: int = 100
     objective: Any = None
     metrics: tuple[dict[str, Any], ...] = ()
     columns: tuple[str, ...] = ()
     uint8: tuple[bool, bool] = (False, False)
+    condition_names: Names = ()
 
     @classmethod
     def between(
@@ -71,19 +82,22 @@ class Flow:
     ) -> "Flow":
         """`model` with all that a flow knows of two distributions."""
         (x0, _), (x1, cond) = (end.sample(keys.derive(0), 2) for end in (source, target))
+        names: Names = ()
         if cond is not None:
             data = as_empirical(target)
-            cond = take(data.cond, data.rows)
+            cond, names = take(data.cond, data.rows), data.cond_names
         columns = column_names(source) or column_names(target)
         uint8 = bool(x0.dtype == np.uint8), bool(x1.dtype == np.uint8)
-        return cls(model, source, x1.shape[1:], frame, cond, columns=columns, uint8=uint8)
+        known: Any = {"columns": columns, "uint8": uint8, "condition_names": names}
+        return cls(model, source, x1.shape[1:], frame, cond, **known)
 
     def __repr__(self) -> str:
         return f"Flow({type(self.model).__name__}, shape={self.shape}, steps={self.steps})"
 
     @cached_property
     def schema(self) -> Schema:
-        return Schema(self.shape, self.columns, self.conditions, self.class_names)
+        known = self.conditions, self.class_names, self.condition_names
+        return Schema(self.shape, self.columns, *known)
 
     @property
     def numbered(self) -> "Flow":
@@ -112,7 +126,10 @@ class Flow:
     def velocity(self) -> Velocity:
         """The velocity in the user's own coordinates. Labels are integers here."""
         inner = self.inner_velocity
-        return Partial(outer_velocity, as_pytree(inner) or Partial(inner), self.frame)
+        velocity: Any = Partial(outer_velocity, as_pytree(inner) or Partial(inner), self.frame)
+        if self.conditions is not None:
+            velocity.encode_conditions = partial(self.schema.encode, ranks=True)
+        return velocity
 
     def accurately(self, steps: int) -> dict[str, Any]:
         """The keywords of `solve` for the flow's true map: so many RK4 steps, if it has an ODE."""
@@ -135,7 +152,7 @@ class Flow:
     ) -> Any:
         """Carry source points to the target, or target points back if `inverse`.
 
-        `cond` has a row per point, or is one label for all. The rest is as in `integrate`.
+        `cond` has a row per point, or one for all. The rest is as in `integrate`.
         """
         x1 = self.solve(x, steps=steps, cond=cond, solver=solver, inverse=inverse).x1
         is_whole_way = steps is None or np.ndim(steps) == 0
@@ -197,22 +214,27 @@ class Flow:
 
     def sample(
         self,
-        key: Key,
+        key: Key | int,
         n: int,
         *,
         steps: Steps | None = None,
         cond: Any = None,
         solver: SolverLike = "euler",
     ) -> np.ndarray:
-        """Draw `n` points. Without `cond`, a conditional flow draws training conditions."""
+        """Draw `n` points. Without `cond`, a conditional flow draws training conditions.
+
+        A source with conditions of its own is drawn from at `cond`, which it has to cover.
+        """
         if n < 1:
             raise InputError(f"cannot draw {n} points")
         require_room(16 * n * math.prod(self.shape), f"{n:,} points", "draw them in several parts")
-        cond = self.encode(self.draw_conditions(key, n) if cond is None else cond, n)
-        x0 = np.asarray(sample_given(self.source, keys.split(key)[0], n, cond).x)
-        return self.transport(x0, steps=steps, cond=cond, solver=solver)
+        encoded = self.encode(self.draw_conditions(key, n) if cond is None else cond, n)
+        if cond is not None:
+            require_points_for(self.source, encoded)
+        x0 = np.asarray(sample_given(self.source, keys.split(key)[0], n, encoded).x)
+        return self.numbered.transport(x0, steps=steps, cond=encoded, solver=solver)
 
-    def draw_conditions(self, key: Key, n: int) -> Any:
+    def draw_conditions(self, key: Key | int, n: int) -> Any:
         """The conditions that `sample(key, n)` draws; `None` for an unconditional flow."""
         return self.schema.draw_conditions(keys.split(key)[1], n)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import class_rows, continuous_columns, is_continuous
+from rectified.conditions import class_rows, continuous_columns, is_continuous, level_rows
 from rectified.data.distributions import Distribution, Normal, is_table, representative
 from rectified.flows.frame import Frame, Scaling
 from rectified.flows.moments import FAR, bulk_rows
@@ -48,9 +48,9 @@ def frame_of(source: Distribution, target: Distribution, standardize: bool = Fal
 
 
 def typical_rows(draw: Draw) -> np.ndarray:
-    """The rows that are no outliers. A class that lies far out as a whole is none."""
+    """The rows that are no outliers. A class or level that lies far out as a whole is none."""
     rows = bulk_rows(np.asarray(draw.x, float).reshape(len(draw.x), -1))
-    for members in class_rows(draw.cond, len(draw.x)):
+    for members in level_rows(draw.cond, len(draw.x)):
         rows[members] |= rows[members].mean() < 0.5
     return rows
 

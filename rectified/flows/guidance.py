@@ -27,4 +27,9 @@ def guide(velocity: Velocity, scale: float) -> Velocity:
     if scale == 1:
         return velocity
     tree = as_pytree(velocity)
-    return Partial(_guided, tree, jnp.asarray(scale)) if tree else partial(_guided, velocity, scale)
+    guided: Any = (
+        Partial(_guided, tree, jnp.asarray(scale)) if tree else partial(_guided, velocity, scale)
+    )
+    if hasattr(velocity, "encode_conditions"):
+        guided.encode_conditions = velocity.encode_conditions
+    return guided

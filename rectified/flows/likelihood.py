@@ -20,7 +20,7 @@ from rectified.flows.solvers import (
     time_grid,
 )
 from rectified.flows.velocity import Velocity, evaluate, run
-from rectified.keys import Key
+from rectified.keys import Key, as_key
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -58,7 +58,7 @@ def _pull_back(
     velocity: Velocity, x: Array, cond: Any, keys: Key, times: Array, solver: Solver, probes: int
 ) -> Any:
     def draw(key: Key) -> Array:
-        return jax.random.rademacher(key, (probes, *x.shape[1:]), x.dtype)
+        return jax.random.rademacher(as_key(key), (probes, *x.shape[1:]), x.dtype)
 
     signs = jax.vmap(draw, out_axes=1)(keys) if probes else None
 
@@ -77,7 +77,7 @@ def log_likelihood(
     source_log_density: Callable[[Array], Array] = standard_normal_log_density,
     steps: Steps = 32,
     solver: SolverLike = "rk4",
-    key: Key | None = None,
+    key: Key | int | None = None,
     probes: int = 1,
 ) -> Array:
     """`log p(x1) = log p0(x0) - integral of div v dt` in nats, one value per point.
@@ -89,7 +89,9 @@ def log_likelihood(
         raise InputError("probes must be at least 1, and needs a key")
     solver, times = as_solver(solver), time_grid(steps, inverse=True)
     rows = (
-        jnp.zeros(len(x1)) if key is None else jax.random.key_data(jax.random.split(key, len(x1)))
+        jnp.zeros(len(x1))
+        if key is None
+        else jax.random.key_data(jax.random.split(as_key(key), len(x1)))
     )
     settings = solver, 0 if key is None else probes
     stepwise = is_stepwise(solver)

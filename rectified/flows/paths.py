@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from rectified.devices import Array, Scalar
 from rectified.errors import InputError
-from rectified.keys import Key
+from rectified.keys import Key, as_key
 
 Path = Callable[[Array, Array, Array], Array]
 """`(t, x0, x1) -> x_t`, where `t` broadcasts against the points."""
@@ -71,7 +71,7 @@ def per_point(values: Array, x: Array) -> Array:
 
 
 def interpolate(
-    path: Path, t: Scalar, x0: Array, x1: Array, key: Key | None = None
+    path: Path, t: Scalar, x0: Array, x1: Array, key: Key | int | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """The position on `path` at one time, or one per point, and the velocity there.
 
@@ -84,6 +84,6 @@ def interpolate(
             return path(t, x0, x1)
         if key is None:
             raise InputError(f"{path} is random, and needs a key")
-        return path(t, x0, x1) + spread(t) * jax.random.normal(key, x0.shape, t.dtype)
+        return path(t, x0, x1) + spread(t) * jax.random.normal(as_key(key), x0.shape, t.dtype)
 
     return jax.jvp(position, (t,), (jnp.ones_like(t),))

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from rectified import keys
-from rectified.conditions import as_conditions, is_continuous
+from rectified.alignment import Layout, as_number, of_kind
+from rectified.conditions import Names, is_continuous, is_text
 from rectified.data.distributions import draw_rows
+from rectified.data.labels import ClassNames, as_names, as_ranks, by_leaf
 from rectified.data.points import aligned, checked_points, column_names, listed
-from rectified.devices import as_array, is_traced
+from rectified.devices import is_traced
 from rectified.errors import InputError
 from rectified.keys import Key
 from rectified.pairs import take
@@ -23,7 +25,8 @@ class Schema:
     shape: tuple[int, ...]
     columns: tuple[str, ...]
     conditions: Any
-    class_names: tuple[str, ...]
+    class_names: ClassNames
+    condition_names: Names = ()
 
     def points(self, x: Any) -> Any:
         """`x` as finite points with their columns in the order of training."""
@@ -39,35 +42,48 @@ class Schema:
             return None
         rows = np.arange(len(jax.tree.leaves(self.conditions)[0]))
         cond = take(self.conditions, draw_rows(keys.generator(key), rows, n))
-        return np.array(self.class_names)[cond] if self.class_names else cond
+        return as_names(cond, self.class_names)
 
-    def encode(self, cond: Any, n: int) -> Any:
-        """`cond` with `n` rows, and numbers for its labels. Unknown labels are refused."""
+    def encode(self, cond: Any, n: int, what: str = "cond", ranks: bool | None = None) -> Any:
+        """`cond` in the form of training, with `n` rows and numbers for its labels.
+
+        Unknown labels are refused. `ranks` says whether an integer that is given for text is a
+        rank among the classes, and not a name. By default it is, unless some name is a number.
+        """
         if (cond is None) != (self.conditions is None):
             raise InputError(
                 "this flow is conditional: give a label or condition for each point"
                 if cond is None
                 else "this flow was trained without conditions, so it takes none"
             )
-        one_for_all = isinstance(cond, str) or getattr(cond, "ndim", 1) == 0 or np.isscalar(cond)
-        cond = as_conditions(as_array(cond)[None].repeat(n) if one_for_all else cond, n)
-        if self.class_names and cond.dtype.kind in "US":
-            _require_known(cond.astype(str), np.array(self.class_names))
-            cond = np.searchsorted(self.class_names, cond.astype(str))
-        leaves, examples = jax.tree.leaves(cond), jax.tree.leaves(self.conditions)
-        if [leaf.size // n for leaf in leaves] != [example[0].size for example in examples]:
-            shapes = [example.shape[1:] for example in examples]
-            raise InputError(
-                f"each point's condition must have the shapes {shapes}, as in training"
-            )
-        for leaf, example in zip(leaves, examples, strict=True):
-            if not is_continuous(example) and not is_traced(leaf):
-                _require_known(np.asarray(leaf), np.unique(example))
-        return cond
+        if cond is None:
+            return None
+        arranged = Layout(self.conditions, self.condition_names).arranged(cond, n, what)
+        leaves, structure = jax.tree.flatten(arranged)
+        examples, classes = jax.tree.leaves(self.conditions), by_leaf(self.class_names, arranged)
+        for k, (leaf, example, names) in enumerate(zip(leaves, examples, classes, strict=True)):
+            if is_traced(leaf):
+                continue
+            is_rank = all(as_number(name) is None for name in names) if ranks is None else ranks
+            if names and (is_text(leaf) or not is_rank):
+                leaf = of_kind(leaf, np.array(names), what)
+                _require_known(np.asarray(leaf), np.array(names))
+                leaf = as_ranks(np.asarray(leaf), names)
+            leaves[k] = leaf = of_kind(leaf, example, what)
+            if not is_continuous(example):
+                # Each named column has classes of its own.
+                parts = len(self.condition_names[k]) or 1 if self.condition_names else 1
+                ends = (np.reshape(a, (-1, parts)).T for a in (np.asarray(leaf), example))
+                for labels, known in zip(*ends, strict=True):
+                    _require_known(labels, np.unique(known), names)
+        return jax.tree.unflatten(structure, leaves)
 
 
-def _require_known(labels: np.ndarray, known: np.ndarray) -> None:
-    unknown = labels[~np.isin(labels, known)]
-    if len(unknown):
-        choices = listed(known.tolist(), 20)
-        raise InputError(f"unknown label {unknown[0].item()!r}: the flow knows {choices}")
+def _require_known(labels: np.ndarray, known: np.ndarray, names: tuple[str, ...] = ()) -> None:
+    """`names` are those of numbered labels."""
+    if len(unknown := labels[~np.isin(labels, known)]):
+        first, *choices = (
+            names[label] if names and 0 <= label < len(names) else label
+            for label in [unknown[0].item(), *known.tolist()]
+        )
+        raise InputError(f"unknown label {first!r}: the flow knows {listed(choices, 20)}")

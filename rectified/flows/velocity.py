@@ -50,6 +50,14 @@ def as_pytree(velocity: Velocity) -> Any:
     return velocity if isinstance(velocity, Partial) or arrays else None
 
 
+def conditions_for(velocity: Velocity, cond: Any, n: int) -> Any:
+    """`cond` with `n` rows. A flow's velocity aligns it by name; a scalar serves for all points."""
+    if cond is not None and hasattr(velocity, "encode_conditions"):
+        return velocity.encode_conditions(cond, n)
+    repeated = jax.tree.map(lambda a: a if a.ndim else a[None].repeat(n), as_conditions(cond))
+    return as_conditions(repeated, n)
+
+
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(kernel: Callable[..., Any], settings: tuple[Any, ...], *arguments: Any) -> Any:
     return kernel(*arguments, *settings)
@@ -73,7 +81,7 @@ def run(
     x, tree = as_array(x), as_pytree(velocity)
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"expected a batch of points, not shape {x.shape}")
-    rows = (x, as_conditions(cond, len(x)), *([] if extra is None else [extra]))
+    rows = (x, conditions_for(velocity, cond, len(x)), *([] if extra is None else [extra]))
 
     def apply(rows: tuple[Any, ...]) -> Any:
         x = jnp.asarray(rows[0], jnp.result_type(rows[0].dtype, jnp.float32))

@@ -99,7 +99,7 @@ def _probe_jacobian(velocity: Velocity, x0: Array, cond: Any, signs: Array, time
 
 
 def jacobian_asymmetry(
-    key: Key, velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 16
+    key: Key | int, velocity: Velocity, x0: Array, *, cond: Any = None, steps: Steps = 16
 ) -> float:
     """The share of the endpoint map's squared Jacobian that is antisymmetric, from 0 to 1.
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rectified.conditions import is_continuous
+from rectified.conditions import as_conditions, is_continuous, is_text
 from rectified.errors import InputError
 
 
@@ -23,9 +23,9 @@ class LeafEncoding:
     @classmethod
     def of(cls, leaf: Any) -> "LeafEncoding":
         """The encoding that suits these training values."""
-        if isinstance(leaf, cls):
-            return leaf
         leaf = np.asarray(leaf).reshape(len(leaf), -1)
+        if is_text(leaf):  # training numbers it by rank
+            return cls(leaf.shape[1], classes=tuple(range(len(np.unique(leaf)))))
         if is_continuous(leaf):
             mean, std = leaf.mean(axis=0, dtype=float), leaf.std(axis=0, dtype=float)
             std[std == 0] = 1
@@ -46,8 +46,10 @@ class LeafEncoding:
 
 
 def encodings_of(cond: Any) -> tuple[LeafEncoding, ...]:
-    """An encoding for each leaf of the training conditions."""
-    return tuple(LeafEncoding.of(leaf) for leaf in jax.tree.leaves(cond))
+    """An encoding for each leaf of the training conditions. Encodings stay as they are."""
+    if isinstance(cond, list | tuple) and all(isinstance(leaf, LeafEncoding) for leaf in cond):
+        return tuple(cond)
+    return tuple(LeafEncoding.of(leaf) for leaf in jax.tree.leaves(as_conditions(cond)))
 
 
 def condition_features(encodings: tuple[LeafEncoding, ...], cond: Any) -> list[jax.Array]:

@@ -15,7 +15,16 @@ import numpy as np
 from flax import nnx
 
 from rectified import hosts, keys
-from rectified.data.distributions import Distribution, Normal, as_distribution, as_empirical
+from rectified.conditions import Names, level_rows
+from rectified.data.distributions import (
+    Distribution,
+    Normal,
+    as_distribution,
+    as_empirical,
+    draw_rows,
+)
+from rectified.data.labels import ClassNames
+from rectified.data.picking import pick, picked_columns
 from rectified.data.toys import EightGaussians, Moons, SCurve
 from rectified.data.writing import writing
 from rectified.errors import InputError, RunError
@@ -51,7 +60,7 @@ from rectified.runs.storage import (
 FORMAT = 2
 
 _LIBRARIES = ("rectified", "jax", "flax", "optax", "orbax-checkpoint", "ott-jax", "numba", "numpy")
-_SOURCE_ELEMENTS = 1 << 23
+_SOURCE_ELEMENTS, _PROBED_ROWS = 1 << 23, 1024
 _NAMED_SOURCES = {kind.__name__: kind for kind in (Normal, EightGaussians, Moons, SCurve)}
 
 
@@ -127,6 +136,8 @@ class Directory:
             and isinstance(flow.model, MLP),
             "class_names": flow.class_names,
             "columns": flow.columns,
+            "condition_names": flow.condition_names,
+            "match_on": _stored_match(flow.source),
             "uint8": flow.uint8,
             "settings": settings,
         }
@@ -138,7 +149,8 @@ class Directory:
         if self.manifest["source"] is None:
             points = as_empirical(flow.source)
             shuffled = keys.generator(keys.derive(0)).permutation(points.rows)
-            one_of_each = [rows[0] for rows in points.classes.values()] or points.rows[:1]
+            groups = level_rows(points.matched(take(points.cond, points.rows)), len(points))
+            one_of_each = points.rows[[rows[0] for rows in groups]]
             most = max(_SOURCE_ELEMENTS // math.prod(flow.shape), 1)
             source = points[np.union1d(shuffled[:most], one_of_each)]
         data = {"frame": flow.frame, "source": source, "conditions": flow.conditions}
@@ -190,15 +202,17 @@ class Directory:
         expect_origins(model, frame.origins)
         if manifest.get("gaussian_start") and isinstance(model, MLP):
             model.start = GaussianStart.blank(shape[0], sum(e.size for e in model.encodings))
+        names = tuple(map(tuple, manifest.get("condition_names", ())))
         flow = Flow(
             model,
-            as_distribution(*data["source"]) if named is None else _named_source(**named),
+            _stored_source(data, names, manifest) if named is None else _named_source(**named),
             shape,
             frame,
             data["conditions"],
-            tuple(manifest["class_names"]),
+            _class_names(manifest["class_names"]),
             columns=tuple(manifest["columns"]),
             uint8=tuple(manifest["uint8"]),
+            condition_names=names,
         )
         folder, is_own = self.path / "rounds" / str(number), self._moves_by_own_objective(number)
         stored = load_checkpoint(folder, _round_tree(flow), self.owner(number, is_own))
@@ -224,6 +238,26 @@ def _frame(source: Any, target: Any, origins: Any = None, standardized: Any = Fa
         return end._replace(warp=warp, ties=end.ties and Ties(*end.ties))
 
     return Frame(scaling(source), scaling(target), origins, bool(standardized))
+
+
+def _class_names(stored: Any) -> ClassNames:
+    return {k: tuple(v) for k, v in stored.items()} if isinstance(stored, dict) else tuple(stored)
+
+
+def _stored_match(source: Distribution) -> list[list[int]] | None:
+    """The columns by which the source is drawn from, if not all: a function cannot be stored."""
+    if (match_on := getattr(source, "match_on", None)) is None:
+        return None
+    points = as_empirical(source)
+    some = draw_rows(keys.generator(keys.derive(0)), points.rows, _PROBED_ROWS)
+    one_of_each = np.array([rows[0] for rows in points.classes.values()], int)
+    return picked_columns(match_on, take(points.cond, np.r_[some, one_of_each]))
+
+
+def _stored_source(data: dict[str, Any], names: Names, manifest: dict[str, Any]) -> Distribution:
+    source, columns = as_empirical(as_distribution(*data["source"])), manifest.get("match_on")
+    match_on = None if columns is None else partial(pick, columns)
+    return replace(source, cond_names=() if source.cond is None else names, match_on=match_on)
 
 
 def _named_source(type: str, **settings: Any) -> Distribution:

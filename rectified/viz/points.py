@@ -15,7 +15,7 @@ from matplotlib.colors import LinearSegmentedColormap
 
 from rectified.devices import Array, Scalar
 from rectified.errors import InputError
-from rectified.flows.velocity import Velocity, evaluate
+from rectified.flows.velocity import Velocity, conditions_for, evaluate
 from rectified.geometry.interpolation import Cloud
 from rectified.viz.projection import Projection, plane_of
 from rectified.viz.style import MODEL, PATH, SOURCE, TARGET, axes_or_new
@@ -98,7 +98,7 @@ def plot_field(
     if x[0].size == 1:
         raise InputError("a field on a line is best drawn as trajectories")
     place = _placement(ax, project, x)
-    tails = place(x, t)
+    tails, cond = place(x, t), conditions_for(velocity, cond, len(x))
     arrows = place(x + 0.1 * np.asarray(evaluate(velocity, t, x, cond)), t) - tails
     ax.update_datalim(tails + arrows)
     ax.quiver(*tails.T, *arrows.T, color=PATH, angles="xy", scale_units="xy", scale=1, width=0.004)
