@@ -78,10 +78,12 @@ class Files:
         None, "A .npy, .npz, .csv, .tsv or .parquet file, a folder of images, or a built-in name."
     )
     labels: str | None = option(
-        None, "A column, or a file with a label or conditions for each target. A folder's is label."
+        None,
+        "A column, several as drug,dose, or a file with a label or conditions for each target. "
+        "A folder's is label.",
     )
     source_labels: str | None = option(
-        None, "The same for the source. If it has the column of --labels, that is used."
+        None, "The same for the source. If it has the columns of --labels, that is used."
     )
     validation: pathlib.Path | None = option(
         None, "The target's held-out points, in a file like its own. Otherwise a tenth is held out."

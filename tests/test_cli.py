@@ -97,6 +97,29 @@ def test_a_number_in_a_file_names_its_class(folder):
     assert run(train) == 1
 
 
+def test_several_conditions_go_by_their_names(rng):
+    for name, shift in [("before", 0), ("after", 1)]:
+        table = pd.DataFrame({"drug": rng.choice(["a", "7"], 900), "dose": rng.random(900)})
+        table["u"] = 4 * (table.drug == "7") + 3 * table.dose + shift + rng.normal(0, 0.1, 900)
+        table.iloc[:, :: 2 * shift - 1].to_csv(f"{name}.csv", index=False)
+    table[["dose", "drug"]].to_csv("wanted.csv", index=False)
+    train = "train --source before.csv --target after.csv --labels drug,dose --validation after.csv"
+    assert run(f"{train} --width 8 --max-steps 1 --rounds 0 --out d") == 0
+    for flags in (
+        "--n 900",
+        "--n 900 --label dose=0.5,drug=7",
+        "--n 900 --label wanted.csv",
+        "--input before.csv --label drug,dose",
+    ):
+        assert run(f"sample d {flags} --out y.csv") == 0
+        y = pd.read_csv("y.csv", dtype={"drug": str})
+        assert list(y) == ["u", "dose", "drug"]
+        assert abs(y.u - 4 * (y.drug == "7") - 3 * y.dose - 1).mean() < 0.15
+    assert run("sample d --input before.csv --label drug,dose=0.5 --out y.csv") == 0
+    assert (pd.read_csv("y.csv").dose == 0.5).all()
+    assert run("sample d --n 3 --label 7 --out y.csv") == 1
+
+
 def test_distil_a_run():
     teach = "train --source a.npy --target b.npy --teacher run --distill 1 --rounds 1 --steps 200"
     assert run(f"{teach} --out student") == 0
@@ -111,8 +134,8 @@ def test_distil_a_run():
         ("train --target empty.npy", "empty"),
         ("train --source wide.npy --target b.npy", "shape (3,), but the target's have (2,)"),
         ("train --target missing.npy", "missing.npy"),
-        ("train --target cut.npy", "cut.npy is not a whole"),
-        ("train --target pickled.npy", "pickled.npy is not a whole"),
+        ("train --target cut.npy", "cut.npy: it is not a whole"),
+        ("train --target pickled.npy", "pickled.npy: it is not a whole"),
         ("train --target moon", "moons"),
         ("train --target x.npy --labels sides.npy", "need 500 rows"),
         ("train demo --steps 0", "steps must be at least 1"),

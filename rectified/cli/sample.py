@@ -1,7 +1,6 @@
 """`rectified sample`."""
 
 import math
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import rectified as rf
 from rectified import hosts, keys
 from rectified.cli.config import Sample
-from rectified.conditions import is_continuous
+from rectified.cli.labels import given_conditions, label_names, possible_names, written_conditions
 from rectified.data import files, images
 from rectified.data.points import aligned
 from rectified.errors import InputError
@@ -18,46 +17,21 @@ from rectified.memory import require_room
 from rectified.runs.overwriting import require_expendable
 
 
-def _as_trained(flow: rf.Flow, labels: np.ndarray) -> np.ndarray:
-    """In a file, 1 is the class of that name, and not the second class."""
-    return labels.astype(str) if flow.class_names else labels
-
-
-def _condition(flow: rf.Flow, label: str | None, n: int) -> Any:
-    if label is None or label in flow.class_names:
-        return label
-    if files.is_data_file(label):
-        return _as_trained(flow, files.read_labels(Path(label), n))
-    for kind in () if flow.class_names else (int, float):
-        with suppress(ValueError):
-            return kind(label)
-    return label
-
-
 def _given_points(flow: rf.Flow, config: Sample, path: Path) -> tuple[Any, Any, tuple[str, ...]]:
     """The input in the flow's column order, its conditions, and its columns' names."""
-    contents = files.open_file(path, [config.label, *config.columns, *config.ignore, *flow.columns])
+    expected = [*possible_names(config.label), *config.columns, *config.ignore, *flow.columns]
+    contents = files.open_file(path, expected)
     contents.require(config.ignore)
     columns = config.columns or (flow.columns if contents.has_column_names else ())
-    label = config.label if config.label in contents.arrays else None
-    data = files.select(contents, label, columns, config.ignore)
+    labels = [name for name in label_names(config.label, contents) if name in contents.arrays]
+    data = files.select(contents, labels, columns, config.ignore)
     require_room(16 * math.prod(data.x.shape), f"the points in {path}", "carry them in parts")
     renamed = config.columns and not {*config.columns} & {*flow.columns}  # so taken in order
     x = aligned(
         np.asarray(data[data.rows].x), () if renamed else data.columns, flow.columns, str(path)
     )
-    cond = _as_trained(flow, data.cond) if label else _condition(flow, config.label, len(x))
+    cond = given_conditions(flow, config.label, len(x), {k: contents.labels(k) for k in labels})
     return x, cond, flow.columns or data.columns
-
-
-def _label_column(flow: rf.Flow, cond: Any, n: int, names: tuple[str, ...]) -> list[Any]:
-    """Each point's class, under a name that no other column has."""
-    if not isinstance(flow.conditions, np.ndarray) or flow.conditions.ndim != 1:
-        return []
-    name = "condition" if is_continuous(flow.conditions) else "label"
-    while name in map(str.lower, names):
-        name += "_"
-    return [(name, np.broadcast_to(np.ravel(cond), n))]
 
 
 def sample(config: Sample) -> None:
@@ -87,13 +61,13 @@ def sample(config: Sample) -> None:
         points = flow.transport(x, cond=cond, inverse=config.inverse, **solving)
     elif config.n is not None:
         key, names = keys.as_key(config.seed), flow.columns
-        cond = _condition(flow, config.label, config.n)
+        cond = given_conditions(flow, config.label, config.n, {})
         points = flow.sample(key, config.n, cond=cond, **solving)
         cond = flow.draw_conditions(key, config.n) if cond is None else cond
 
     def write() -> None:
         if out.suffix:
-            files.write_points(out, points, names, _label_column(flow, cond, len(points), names))
+            files.write_points(out, points, names, written_conditions(flow, cond, names))
         else:
             images.write_images(out, points)
         print(f"Wrote {len(points)} points to {out}.")

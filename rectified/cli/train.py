@@ -8,8 +8,9 @@ from rich.progress import Progress, TaskID, TextColumn, TimeElapsedColumn
 
 import rectified as rf
 from rectified import hosts
+from rectified.cli.labels import label_names, possible_names
 from rectified.cli.review import print_rounds
-from rectified.conditions import is_continuous
+from rectified.conditions import continuous_columns
 from rectified.data.contents import Contents
 from rectified.data.distributions import point_shape
 from rectified.data.files import open_file, select
@@ -26,27 +27,27 @@ def _open(name: str, config: Files) -> Contents | None:
         return None
     if not Path(name).suffix and not Path(name).exists():
         raise InputError(f"{name!r} is neither a file nor one of normal, {', '.join(rf.TOYS)}")
-    return open_file(
-        Path(name), [config.labels, config.source_labels, *config.columns, *config.ignore]
-    )
+    labels = [*possible_names(config.labels), *possible_names(config.source_labels)]
+    return open_file(Path(name), [*labels, *config.columns, *config.ignore])
 
 
 def _validation(path: Path | None, labels: str | None, config: Files) -> Any:
     """Held-out points, whose labels are in their own file under the same name."""
     if path is None:
         return None
-    contents = open_file(path, [labels, *config.columns, *config.ignore])
-    if labels and labels not in contents.arrays:
+    contents = open_file(path, [*possible_names(labels), *config.columns, *config.ignore])
+    names = label_names(labels, contents)
+    if lacking := [name for name in names if name not in contents.arrays]:
         raise InputError(
-            f"{path} needs its labels in a column {labels!r}, as the training data does"
+            f"{path} needs its labels in a column {lacking[0]!r}, as the training data does"
         )
-    return select(contents, labels, config.columns, config.ignore)
+    return select(contents, names, config.columns, config.ignore)
 
 
 def _ends(config: Files, target_name: str) -> tuple[Any, Any, Any]:
     starts, ends = _open(config.source, config), _open(target_name, config)
     source_labels = config.source_labels
-    if starts and config.labels in starts.arrays:
+    if starts and {*label_names(config.labels, starts)} & {*starts.arrays}:
         source_labels = source_labels or config.labels
     if (config.labels and not ends) or (source_labels and not starts):
         raise InputError("labels have no effect on a built-in distribution")
@@ -56,9 +57,9 @@ def _ends(config: Files, target_name: str) -> tuple[Any, Any, Any]:
     source: Any = rf.TOYS.get(config.source)
     target: Any = rf.TOYS.get(target_name)
     if starts:
-        source = select(starts, source_labels, config.columns, config.ignore)
+        source = select(starts, label_names(source_labels, starts), config.columns, config.ignore)
     if ends:
-        target = select(ends, config.labels, config.columns, config.ignore)
+        target = select(ends, label_names(config.labels, ends), config.columns, config.ignore)
     if source is None and target is None:
         raise InputError("the source and the target are both the standard normal")
     validation = (
@@ -100,7 +101,7 @@ def train(name: str | None, typed: dict[str, Any]) -> None:
         raise InputError(
             f"{flags['teacher']} does not start from standard normal noise: give --source"
         )
-    if "cond_weight" in given and not is_continuous(target.cond):
+    if "cond_weight" in given and continuous_columns(target.cond) is None:
         raise InputError("--cond-weight has no effect with class labels")
     try:
         flow = rf.reflow(source, target, out=config.out, **settings)
