@@ -1,6 +1,7 @@
 """Staying inside the machine's memory: early refusals, and files that are mapped, not loaded."""
 
 import hashlib
+import json
 import mmap
 from collections.abc import Iterator
 from typing import Any
@@ -63,3 +64,8 @@ def digest(tree: Any) -> str:
             for _, piece in in_pieces(np.atleast_1d(np.asarray(leaf))):
                 checksum.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     return checksum.hexdigest()[:16]
+
+
+def digest_json(value: Any) -> str:
+    """A checksum of a value, however its JSON was laid out."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """From the keywords of `reflow` to what each of its rounds works with."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from rectified import keys
 from rectified.couplings.renewal import Generated
 from rectified.couplings.smoothing import SMALL, is_small, smoothed
+from rectified.data.distributions import Empirical
 from rectified.drivers.defaults import suited
 from rectified.drivers.ends import Ends
 from rectified.drivers.gaussian import GaussianSolution
@@ -20,6 +22,8 @@ from rectified.evidence.evaluation import evaluate_floor, evaluate_flow, evaluat
 from rectified.flows.calibration import calibrated
 from rectified.flows.flow import Flow
 from rectified.flows.paths import linear
+from rectified.identity.changes import Watch, without_tallies
+from rectified.identity.descriptions import describe
 from rectified.memory import digest
 from rectified.nets.gated import GatedMLP
 from rectified.nets.mlp import MLP
@@ -27,7 +31,8 @@ from rectified.nets.potential import GradientField
 from rectified.objectives.flow_matching import FlowMatching
 from rectified.options import Later, Schedule, require_known
 from rectified.pairs import take
-from rectified.runs.fingerprints import describe
+from rectified.runs.fingerprints import deciding, describe_hooks, first_pairs, teacher_settings
+from rectified.training.fit import Hook
 from rectified.training.recipe import Recipe
 from rectified.training.stopping import KeepBest
 
@@ -38,7 +43,9 @@ _DECAY_ROWS = 300  # the first fit's weight decay is this over the rows of the s
 class Plan:
     """All that decides a run. Whatever cannot work is refused here, before anything is written."""
 
-    def __init__(self, ends: Ends, **options: Any) -> None:
+    def __init__(self, ends: Ends, hooks: Sequence[Hook] = (), **options: Any) -> None:
+        samplers = [end for end in ends.training if not isinstance(end, Empirical)]
+        self.watch, self._hooks = Watch(options, samplers, deciding(hooks)), hooks
         options = suited(options, ends)
         require_known(options, Parts, Schedule, Recipe)
         parts, schedule, recipe = (
@@ -90,7 +97,7 @@ class Plan:
         self._teacher = None if parts.teacher is None else teacher_flow(parts.teacher, flow)
         if parts.renewal.guidance != 1:  # fails now, rather than after the first fit
             (x0, _), (_, cond) = take(ends.held_out[:2], np.arange(1))
-            (self._teacher or flow).guided(parts.renewal.guidance).solve(x0, cond=cond)
+            (self._teacher or flow).numbered.guided(parts.renewal.guidance).solve(x0, cond=cond)
         end_keys = keys.split(keys.derive(self.schedule.seed, _SMOOTH))
         self._smoothed = [
             smoothed(key, end, scaling, jitter=self._regularizes)
@@ -165,14 +172,14 @@ class Plan:
     @property
     def fingerprint(self) -> dict[str, Any]:
         """The settings as JSON. A run resumes only under the same ones."""
-        parts, schedule, ((x0, _), (_, cond)) = self.parts, self.schedule, self.ends.held_out[:2]
+        parts, schedule = self.parts, self.schedule
         named = ("coupling", "matcher", "block_size", "cost", "renewal")
         settings = {
             "seed": schedule.seed,
             "model": self._model,
-            # A teacher of any kind is known by its answers.
-            "teacher": self._teacher and digest(self._teacher.transport(x0, cond=cond)),
+            "teacher": self._teacher and teacher_settings(self._teacher),
             **{name: getattr(parts, name) for name in named},
+            "first_pairs": first_pairs(parts.coupling),
             "frame": parts.frame and digest(parts.frame),
             "standardize": self.frame.standardized,
             "regularize": schedule.regularize,
@@ -180,4 +187,6 @@ class Plan:
             "later": self._recipes[1],
             "steps_given": self._has_steps,
         }
-        return self.ends.fingerprint | describe(settings)
+        found = self.ends.fingerprint | describe(settings) | {"hooks": describe_hooks(self._hooks)}
+        self.watch.note()
+        return without_tallies(found)

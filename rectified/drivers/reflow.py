@@ -42,7 +42,8 @@ def reflow(
         **options: The fields of `Parts`, such as `model`, `coupling` and `frame`; of `Schedule`,
             such as `rounds` and `standardize`; and of `Recipe`, such as `objective` and `steps`.
     """
-    plan = Plan(Ends(source, target, cond, source_cond, validation), **options)
+    ends = Ends(source, target, cond, source_cond, validation, options.get("cost"))
+    plan = Plan(ends, hooks, **options)
     flow, pairs = plan.untrained, plan.coupling
     with open_run(out, plan, callback) as run:
         for k in plan.rounds:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rectified.data.writing import writing
 from rectified.errors import RunError
+from rectified.memory import digest_json
 
 LISTING = "checksums.json"
 
@@ -18,20 +19,20 @@ def of_file(path: Path) -> str:
 
 
 def of_json(value: Any) -> str:
-    """The SHA-256 of a value, however its JSON was laid out."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    """A checksum of a value, however its JSON was laid out."""
+    return digest_json(value)
 
 
 def signed(record: dict[str, Any]) -> dict[str, Any]:
     """`record` with a checksum of its other entries."""
     record = json.loads(json.dumps(record))
-    return record | {"checksum": of_json(record)}
+    return record | {"checksum": digest_json(record)}
 
 
 def require_intact(record: dict[str, Any], path: Path) -> None:
     """Refuse a record that changed after it was `signed`. One that never was will pass."""
     content = dict(record)
-    if content.pop("checksum", None) not in (None, of_json(content)):
+    if content.pop("checksum", None) not in (None, digest_json(content)):
         raise RunError(f"{path} is damaged or was edited: its checksum does not match")
 
 

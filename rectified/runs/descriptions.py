@@ -1,3 +1,3 @@
 """Any setting as JSON."""
 
-from rectified.runs.fingerprints import describe as describe
+from rectified.identity.descriptions import describe as describe

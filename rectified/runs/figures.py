@@ -32,7 +32,7 @@ def _images_figure(held_out: HeldOut, rounds: list[int], flow_of: Callable[[int]
     (x0, _), (x1, cond) = take(held_out[:2], np.arange(min(8, len(held_out.source.x))))
     figure = Figure(figsize=(4 * len(rounds), 5.6), layout="compressed")
     for number, ax in zip(rounds, figure.subplots(1, len(rounds), squeeze=False)[0], strict=True):
-        flow = flow_of(number)
+        flow = flow_of(number).numbered
         steps, fewest = (flow.steps,) * 2 if flow.distilled else (32, 1)
         _, path, times, _ = flow.solve(x0, cond=cond, steps=steps, trajectory=True)
         # On the target's scale, or noise would look black beside pixels.
@@ -59,7 +59,7 @@ def rounds_figure(held_out: HeldOut, rounds: list[int], flow_of: Callable[[int],
         return _images_figure(held_out, rounds, flow_of)
     figure = Figure(figsize=(3.3 * (len(rounds) + 1), 4), layout="compressed")
     *panels, last = figure.subplots(1, len(rounds) + 1, sharex=True, sharey=True)
-    flows = [flow_of(number) for number in rounds]
+    flows = [flow_of(number).numbered for number in rounds]
     # Where the paths are meant to be straight.
     x1 = where_straight(flows[0], x0)[0].frame.target.outward(flows[0].frame.target.inward(x1))
     flows, (x0, *_) = zip(*(where_straight(flow, x0) for flow in flows), strict=True)
@@ -88,7 +88,8 @@ def rounds_figure(held_out: HeldOut, rounds: list[int], flow_of: Callable[[int],
 
 def columns_figure(flow: Flow, held_out: HeldOut) -> Figure:
     """Histograms of the samples' columns over the held-out ones, from the worst to the best."""
-    real, samples = held_out.target.x, flow.transport(held_out.source.x, cond=held_out.target.cond)
+    real, cond = held_out.target
+    samples = flow.numbered.transport(held_out.source.x, cond=cond)
     errors = column_errors(samples, real)
     shown = np.argsort(-errors, kind="stable")[:_MAX_COLUMNS]
     across = min(len(shown), 5)

@@ -21,9 +21,9 @@ from rectified.couplings.semidiscrete import Potentials, SemidiscreteCoupling
 from rectified.data.writing import writing
 from rectified.errors import RunError
 from rectified.flows.flow import Flow
+from rectified.identity.changes import first_difference
 from rectified.memory import require_room
 from rectified.runs.directory import FORMAT, Directory
-from rectified.runs.fingerprints import first_difference
 from rectified.runs.overwriting import entries, forget_training_files
 from rectified.runs.pool import Pool
 from rectified.runs.progress import Progress
@@ -116,6 +116,7 @@ class StoredRun(Run):
 
     def _flow(self, round: int) -> Flow:
         untrained, objective = self._plan.untrained, self._plan.objective(round)
+        self._plan.watch.note()
         stored = self._directory.flow(round, untrained.model, objective)
         self._metrics = stored.metrics
         return replace(stored, source=untrained.source)
@@ -137,6 +138,7 @@ class StoredRun(Run):
 
     def finish(self, round: int, flow: Flow, measured: dict[str, Any]) -> Flow:
         flow = super().finish(round, flow, measured)
+        self._plan.watch.note()
         self._directory.write_round(round, flow)
         hosts.once(lambda: shutil.rmtree(self._folder / "progress", ignore_errors=True))
         return flow
@@ -168,6 +170,7 @@ def open_run(
 ) -> Iterator[Run]:
     """Create a run, or reopen one with the same settings, as its only writer."""
     with ExitStack() as stack:
+        stack.callback(plan.watch.note)
         if out is None:
             run = Run(Path(stack.enter_context(TemporaryDirectory())), plan, callback)
         else:
@@ -203,6 +206,7 @@ def _prepare(directory: Directory, plan: Any, settings: Any) -> None:
     path, has_learnt = directory.path, directory.rounds or any(directory.path.glob("progress/*/*"))
     if has_learnt or (path / "data.npz").exists():
         if not (difference := first_difference(directory.manifest["settings"], settings)):
+            directory.held_out  # noqa: B018 (refuses a damaged data.npz before any training)
             return
         if has_learnt:
             raise RunError(f"{path} holds another run ({difference}): choose a new directory")

@@ -16,6 +16,7 @@ from rectified.errors import SolverError
 from rectified.flows.flow import Flow
 from rectified.flows.frame import Frame, Scaling
 from rectified.flows.framing import frame_of
+from rectified.identity.changes import watching
 from rectified.nets.conditioning import expect_origins
 from rectified.nets.foreign import as_module
 from rectified.pairs import Pairs
@@ -87,7 +88,9 @@ def fit(
 
     linear = [Scaling(np.float32(end.mean), np.float32(end.unit)) for end in frame[:2]]
     take_steps, scalings = None, place(linear, replicated())
-    with closing(dispatches(coupling, recipe, frame, size, seed, int(state.step))) as stream:
+    stream = dispatches(coupling, recipe, frame, size, seed, int(state.step))
+    pairing = [getattr(coupling, name, None) for name in ("cost", "matcher")]
+    with watching(model, options, pairing), closing(stream):
         dispatch, waited = next(stream, None), 0.0
         while dispatch:
             began = time.perf_counter()

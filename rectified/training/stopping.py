@@ -122,7 +122,7 @@ class KeepBest:
 
     def _scores(self, flow: Flow) -> np.ndarray:
         """One for each point; lower is better."""
-        x1 = self._x1
+        flow, x1 = flow.numbered, self._x1
         solving = flow.accurately(_RK4_STEPS) if self._steps is None else {}
         try:
             if self._by_likelihood:

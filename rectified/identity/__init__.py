@@ -1,0 +1,1 @@
+"""Whether two settings are the same, be they numbers, functions or objects of the user's."""
