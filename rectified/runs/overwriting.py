@@ -8,8 +8,10 @@ from pathlib import Path
 
 from rectified.data.writing import writing
 from rectified.errors import InputError, RunError
+from rectified.memory import digest_json
 from rectified.options import Files
 from rectified.runs import checksums
+from rectified.runs.recognition import holds_data_of
 
 _INPUTS = "inputs.json"
 _PARTS = {
@@ -38,7 +40,7 @@ def _marks(path: Path, run: Path) -> set[str]:
     places = [path.resolve()]
     with suppress(ValueError):  # Windows has no relative path between drives
         places.append(Path(os.path.relpath(path.resolve(), run.resolve())))
-    return {checksums.of_file(path), *(checksums.of_json(place.as_posix()) for place in places)}
+    return {checksums.of_file(path), *(digest_json(place.as_posix()) for place in places)}
 
 
 def _recorded(run: Path) -> set[str]:
@@ -72,6 +74,12 @@ def forget_training_files(run: Path) -> None:
     (run / _INPUTS).unlink(missing_ok=True)
 
 
+def _holds_data(run: Path, path: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, RunError):  # loading the run will name the fault
+        return holds_data_of(run, path)
+    return False
+
+
 def require_expendable(out: Path, run: Path, read: Iterable[str | Path | None] = ()) -> None:
     """Refuse an `out` that is `read`, is part of a run, or is a file that `run` was trained on."""
     if _is_run_part(out):
@@ -81,7 +89,7 @@ def require_expendable(out: Path, run: Path, read: Iterable[str | Path | None] =
     for path in filter(None, read):
         if Path(path).exists() and out.samefile(path):
             raise InputError(f"{out} would overwrite {path}, which this command reads")
-    if (recorded := _recorded(run)) and recorded & _marks(out, run):
+    if _recorded(run) & _marks(out, run) or _holds_data(run, out):
         raise InputError(
             f"{out} would overwrite data that {run} was trained on: choose another name"
         )

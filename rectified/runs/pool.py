@@ -1,5 +1,7 @@
 """Generated pairs on disk, in shards that are written once and read a block at a time."""
 
+import hashlib
+import io
 import shutil
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,13 +49,11 @@ class Pool:
 
     @cached_property
     def _missing(self) -> list[int]:
-        """The shards that are not written yet, or not whole."""
+        """The shards that are not written yet, or are damaged."""
 
         def is_whole(shard: int) -> bool:
-            try:
-                return len(self._open(shard)) > 0
-            except RunError:
-                return False
+            content = self._path(shard).read_bytes() if self._path(shard).is_file() else b""
+            return content[-32:] == hashlib.sha256(memoryview(content)[:-32]).digest()
 
         return hosts.once(lambda: [k for k in range(self.shards) if not is_whole(k)])
 
@@ -63,8 +63,9 @@ class Pool:
         def store() -> None:
             leaves = [*jax.tree.leaves(pairs), np.full(len(pairs.x0), error)]
             fields = [(f"f{k}", leaf.dtype, leaf.shape[1:]) for k, leaf in enumerate(leaves)]
-            with writing(self._path(shard)) as file:
-                np.save(file, np.rec.fromarrays(leaves, fields))
+            np.save(buffer := io.BytesIO(), np.rec.fromarrays(leaves, fields))
+            with writing(self._path(shard)) as file:  # NumPy reads no further than the array
+                file.writelines([buffer.getbuffer(), hashlib.sha256(buffer.getbuffer()).digest()])
 
         (hosts.once if self.shared else hosts.exchange)(store)
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from rectified import keys, viz
 from rectified.data.images import is_image
+from rectified.data.writing import writing
 from rectified.errors import InputError
 from rectified.evidence import verdict
 from rectified.evidence.evaluation import path_measures, where_straight
@@ -23,6 +24,7 @@ from rectified.geometry.accuracy import ErrorCurve, solver_errors
 from rectified.geometry.straightness import Measures
 from rectified.runs.directory import Directory, measured_again
 from rectified.runs.figures import columns_figure, rounds_figure
+from rectified.runs.overwriting import require_expendable
 from rectified.viz.style import axes_or_new
 
 _POINTS = 1024
@@ -40,7 +42,8 @@ def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
         return
     for key, item in value.items():
-        yield from _flattened(item, name if key == "type" else f"{name}.{key}".lstrip("."))
+        if not key.startswith("__"):  # code and its globals, which tell a reader little
+            yield from _flattened(item, name if key == "type" else f"{name}.{key}".lstrip("."))
 
 
 class _Subject:
@@ -49,12 +52,11 @@ class _Subject:
     def __init__(self, run: Directory) -> None:
         self.run, self.name = run, str(run.path)
         self.settings = dict(_flattened(run.manifest["settings"] or {}))
-        self.metrics = [
-            record for record in run.log.records("round") if record["round"] in run.rounds
-        ]
+        self.flow: Flow | None = run.flow() if run.rounds and run.is_self_contained else None
+        records = self.flow.metrics if self.flow else run.log.records("round")
+        self.metrics = [record for record in records if record["round"] in run.rounds]
         if not self.metrics:
             raise InputError(f"{run.path} has no evaluated round to report on")
-        self.flow: Flow | None = run.flow() if run.is_self_contained else None
         if self.flow and "two_sample" not in self.metrics[-1]:  # format 1 did not measure it
             self.metrics = measured_again(run)
         self.paths, self.samples, self.verdict = verdict.paths_table(self.metrics), None, ""
@@ -174,6 +176,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
     path = Path(runs[0]) / "report.html" if out is None else Path(out)
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"a report is an .html file, which {path} is not")
+    require_expendable(path, Path(runs[0]))
     subjects = [_Subject(Directory(Path(run))) for run in runs]
     names = dict.fromkeys(name for subject in subjects for name in subject.settings)
     settings = {name: [s.settings.get(name, "") for s in subjects] for name in names}
@@ -186,6 +189,6 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
         settings=settings,
         differences={k: row for k, row in settings.items() if any(v != row[0] for v in row)},
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, "utf-8")
+    with writing(path) as file:  # which replaces a link, and does not write through it
+        file.write(page.encode())
     return path

@@ -1,7 +1,11 @@
 """Trees of arrays on disk: weights through Orbax, and data as `.npz`. Nothing is pickled."""
 
 import json
+import logging
+import os
+import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,6 +58,28 @@ def _by_name(tree: Any) -> dict[str, Any]:
 
 
 @contextmanager
+def _quietly() -> Iterator[None]:
+    """Once one array fails, Orbax would print a traceback for each of the others."""
+    usual, loggers = sys.unraisablehook, [logging.getLogger(name) for name in ("absl", "asyncio")]
+
+    def unless_loop_is_closed(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            usual(event)
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    sys.unraisablehook = unless_loop_is_closed
+    for logger in loggers:
+        logger.addFilter(has_no_traceback)
+    yield
+    # Only after a success, since what a failure left running ends later, on other threads.
+    sys.unraisablehook = usual
+    for logger in loggers:
+        logger.removeFilter(has_no_traceback)
+
+
+@contextmanager
 def _checkpointer(failure: str) -> Iterator[Any]:
     """Orbax for this process alone, with any failure as one error."""
     import orbax.checkpoint as ocp  # slow to import
@@ -62,10 +88,12 @@ def _checkpointer(failure: str) -> Iterator[Any]:
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        with _quietly(), ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
     except Exception as error:  # Orbax raises a bare Exception for unreadable arrays
         cause = str(error).partition("\n")[0].partition(" [")[0][:300]
+        if number := re.search(r"(?:OS error |os_error_code=')(\d+)", str(error)):
+            cause = os.strerror(int(number[1]))
         raise RunError(f"{failure}: {cause}") from error
 
 
@@ -78,14 +106,21 @@ def save_checkpoint(path: Path, tree: Any, owner: str | None, notes: Any = None)
     arrays = {name: np.asarray(whole(leaf)) for name, leaf in _by_name(tree).items()}
     unsealed = path.resolve().with_suffix(".partial")
 
+    def remove_unfinished() -> None:
+        for folder in unsealed.parent.glob(f"{unsealed.name}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def write() -> None:
-        with _checkpointer(f"cannot write the checkpoint {path}") as checkpointer:
-            shutil.rmtree(unsealed, ignore_errors=True)
-            checkpointer.save(unsealed, arrays)
-            if notes:
-                (unsealed / _NOTES).write_text(json.dumps(notes), "utf-8")
-            checksums.seal(unsealed, owner)
-            unsealed.rename(path)
+        remove_unfinished()
+        try:
+            with _checkpointer(f"cannot write the checkpoint {path}") as checkpointer:
+                checkpointer.save(unsealed, arrays)
+                if notes:
+                    (unsealed / _NOTES).write_text(json.dumps(notes), "utf-8")
+                checksums.seal(unsealed, owner)
+                unsealed.rename(path)
+        finally:
+            remove_unfinished()
 
     hosts.once(write)
 
@@ -105,14 +140,16 @@ def load_checkpoint(path: Path, like: Any, owner: str | None) -> Any:
         raise RunError(f"{failure}: {flaw}")
     with _checkpointer(failure) as checkpointer:
         stored = checkpointer.restore(path.resolve())
-    wanted = _by_name(like)
+    wanted, (leaves, structure) = _by_name(like), jax.tree.flatten(like)
+    for name, leaf in zip(wanted, leaves, strict=True):
+        if _is_key(leaf) and name in stored:  # JAX's default kind of key may have been another
+            stored[name] = stored[name].take(range(wanted[name].shape[-1]), axis=-1, mode="wrap")
     for name in [*wanted, *stored]:
         have, need = (np.shape(t[name]) if name in t else "absent" for t in (stored, wanted))
         if have != need:
             raise RunError(
                 f"{path} holds another architecture: {name} is {have} there and {need} here"
             )
-    leaves, structure = jax.tree.flatten(like)
     restored = (
         jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf))
         if _is_key(leaf)
