@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -94,3 +95,13 @@ def test_standardize_and_validation_on_the_command_line(tmp_path, monkeypatch):
     )
     assert flow.metrics[-1]["held_out"] == 800  # a tenth of the source is the fewer
     assert main(line.split()) == 1
+
+
+def test_a_teachers_frame_overrules_a_preset_and_refuses_a_typed_flag(tmp_path, capsys):
+    teacher = str(Path(__file__).parent / "stored" / "format-2")  # which is standardised
+    assert "standardize" not in rf.preset("plane", teacher=teacher)
+    assert rf.preset("plane", teacher=teacher, standardize=False)["standardize"] is False
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(50, *rf.load(teacher).shape)))
+    files = ["--target", str(tmp_path / "x.npy"), "--out", str(tmp_path / "run")]
+    assert main(["train", *files, "--teacher", teacher, "--no-standardize"]) == 1
+    assert "standardize has no effect" in capsys.readouterr().err

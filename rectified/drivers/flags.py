@@ -6,7 +6,7 @@ from typing import Any
 
 from rectified.couplings.renewal import Renewal
 from rectified.couplings.semidiscrete import Semidiscrete
-from rectified.drivers.presets import NEEDS_AMPLE_DATA, starting_point
+from rectified.drivers.presets import NEEDS_AMPLE_DATA, PRESETS, starting_point
 from rectified.errors import InputError
 from rectified.flows.times import Grid
 from rectified.nets.catalogue import NETWORKS, options_of
@@ -68,8 +68,6 @@ def _keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
         keywords["cost"] = Cost(cond_weight=flags["cond_weight"])
     if "teacher" in flags:
         teacher = load(flags["teacher"])
-        if flags.get("standardize") is False:  # a preset's, as the teacher's frame decides
-            del keywords["standardize"]
         return keywords | {"teacher": teacher, "model": teacher.model}
     kind = flags.get("network")
     shape = {name: flags[name] for name in options_of(kind or "mlp") if name in flags}
@@ -87,7 +85,10 @@ def _keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def reflow_keywords(name: str | None, changes: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of a preset or TOML file, if any, with these `changes` to its flags."""
-    keywords = _keywords((starting_point(name) if name else {}) | dict(changes))
+    start = starting_point(name) if name else {}
+    if name in PRESETS and changes.get("teacher"):  # the teacher's frame overrules a preset
+        start.pop("standardize", None)
+    keywords = _keywords(start | dict(changes))
     if name not in NEEDS_AMPLE_DATA:
         return keywords
     return keywords | {"small": (dict(keywords), _keywords(changes))}
