@@ -50,7 +50,9 @@ def soap(b1: float = 0.95, b2: float = 0.99, refresh: int = 40) -> optax.Gradien
     def start(weights: jax.Array) -> _Moments:
         zeros = jnp.zeros_like(weights).reshape(-1, weights.shape[-1] if weights.ndim else 1)
         left, right = (
-            _Side(jnp.zeros((n, n)), jnp.eye(n)) if weights.ndim > 1 and n <= _MAX_SIDE else None
+            _Side(jnp.zeros((n, n), zeros.dtype), jnp.eye(n, dtype=zeros.dtype))
+            if weights.ndim > 1 and n <= _MAX_SIDE
+            else None
             for n in zeros.shape
         )
         return _Moments(zeros, zeros, (left, right))

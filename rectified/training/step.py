@@ -113,7 +113,7 @@ def init(model: Any, *, seed: int = 0, **options: Any) -> State:
         recipe.weight_decay or 0,
         recipe.ema,
     )
-    tunable = _Tunable(objective if is_data else None, keys.derive(seed), *np.float32(rates))  # type: ignore[misc, arg-type]
+    tunable = _Tunable(objective if is_data else None, keys.derive(seed)[:2], *np.float32(rates))  # type: ignore[misc, arg-type]
     tunable = jax.tree.map(lambda v: np.float32(v) if isinstance(v, float) else v, tunable)
     return _fresh(compiled, *place((tunable, params, others), replicated()))
 
