@@ -46,6 +46,8 @@ PROGRAMS = {
     "global key": "K = jax.random.key($)\ndef setting(x): return jax.random.normal(K)",
     "global generator": "G = np.random.default_rng($)\ndef setting(x): return G.random()",
     "global frame": "D = pd.DataFrame({'a': [$, 3]})\ndef setting(x): return D.a.sum()",
+    "global path": "HERE = pathlib.Path(__file__).resolve().parent\nDATA = HERE / '$.npy'\n"
+    "def setting(x): return HERE, DATA",
     "long list": "L = [0] * 99 + [$]\ndef setting(x): return sum(L)",
     "set": "S = {'a', 'b', 'c$'}\ndef setting(x): return x in S and x in {'d', 'e', 'f'}",
     "helper": "def power(x): return x ** $ + setting(x)\ndef setting(x): return power(x)",

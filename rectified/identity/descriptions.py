@@ -9,12 +9,13 @@ import inspect
 import json
 import math
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, partial, partialmethod
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -54,6 +55,7 @@ class Describer:
     met: dict[int, Any] = field(default_factory=dict)
     _places: dict[int, str] = field(default_factory=dict)
     _path: tuple[str, ...] = ()
+    _file: str | None = None  # of the nearest function
     _within: frozenset[int] = frozenset()
 
     def __call__(self, value: Any) -> Any:
@@ -85,7 +87,10 @@ class Describer:
 
     def _text(self, text: str) -> str:
         """A run is shared, and can be moved: it holds neither folders nor what may be a secret."""
-        text = PurePath(text).name if PurePath(text).is_absolute() else text
+        if (path := PurePath(text)).is_absolute():
+            scripts = self._file, getattr(sys.modules["__main__"], "__file__", None)
+            holds_code = any(path in Path(file).resolve().parents for file in scripts if file)
+            text = "the program's folder" if holds_code else path.name
         is_private = any(name.startswith("_") for name in self._path)
         return digest_json(text) if is_private and self._path[-1] != "type" else text
 
@@ -153,7 +158,9 @@ class Describer:
         }
         return (
             {"type": body.co_qualname, "__code__": code.checksum(body)}
-            | self._each(closure | {name: part for name, part in found.items() if part})
+            | replace(self, _file=body.co_filename)._each(
+                closure | {name: part for name, part in found.items() if part}
+            )
             | {f"__import__ {name}": checksum for name, checksum in code.imported(body).items()}
         )
 
