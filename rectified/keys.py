@@ -65,6 +65,11 @@ def as_key(key: Key | int) -> jax.Array:
     return jax.random.wrap_key_data(pair, impl="threefry2x32")
 
 
+def for_user(key: Key | int) -> Key:
+    """A key that a user's function can give to `jax.random`: an integer becomes a raw one."""
+    return _raw(_words(key)) if isinstance(key, int | np.integer) else key
+
+
 def split(key: Key | int, count: int = 2) -> np.ndarray:
     """`count` independent raw keys."""
     return _raw(np.random.SeedSequence(_seed(key)).generate_state(2 * count).reshape(count, 2))

@@ -63,12 +63,13 @@ def test_whatever_takes_a_key_takes_an_integer_and_keys_of_other_kinds():
     uses = [
         lambda key: flow.sample(key, 4, steps=1),
         lambda key: flow.log_likelihood(X, key=key, steps=1, solver="euler"),
-        lambda key: rf.pair(key, X, TARGET[8:16], matcher=rf.Independent())[0].x1,
-        lambda key: rf.pair(key, X, TARGET[8:16], matcher=rf.Sinkhorn(1.0))[0].x1,
         lambda key: rf.interpolate(rf.BrownianBridge(), 0.5, X, X, key)[0],
         lambda key: rf.as_distribution(lambda k, n: jax.random.normal(k, (n, 2))).sample(key, 2).x,
         lambda key: rf.Uniform()(key, 4),
+        jax.jit(lambda key: rf.Uniform()(key, 4) + rf.LogitNormal()(key, 4)),
         lambda key: rf.sliced_wasserstein(key, X, TARGET[8:16]),
+        lambda key: rf.pair(key, X, TARGET[8:16], matcher=rf.Independent())[0].x1,
+        lambda key: rf.pair(key, X, TARGET[8:16], matcher=rf.Sinkhorn(1.0))[0].x1,
     ]
     for use in uses:
         np.testing.assert_array_equal(use(5), use(jax.random.key(5)))
@@ -117,6 +118,8 @@ def test_a_run_trains_resumes_and_opens_under_other_settings(
     normal = -np.square((TARGET - 3) / 2).sum(axis=1) / 2 - np.log(8 * np.pi)
     estimate = flow.log_likelihood(TARGET, key=jax.random.key(0), steps=2)
     assert estimate.mean() == pytest.approx(normal.mean(), abs=0.2)
+    drawn = rf.Minibatch(lambda key, n: 5 + jax.random.normal(key, (n, 2)), TARGET, block_size=256)
+    assert drawn.blocks(0, range(1))[0].x0.mean() == pytest.approx(5, abs=0.2)
     found = rf.load(STORED / "format-2").sample(0, 8)
     np.testing.assert_allclose(found, stored, rtol=1e-3, atol=1e-3)
     for matcher in (rf.Exact(), rf.Sinkhorn(0.001)):

@@ -62,7 +62,7 @@ class Sampler:
         return jax.device_get(Draw(checked_points(x, "a draw"), as_conditions(cond, n)))
 
     def _drawn(self, key: Key, n: int) -> tuple[Any, Any]:
-        drawn = self.function(key, n)
+        drawn = self.function(keys.for_user(key), n)
         return drawn if isinstance(drawn, tuple) else (drawn, None)
 
     @property
@@ -248,12 +248,12 @@ def point_shape(distribution: Distribution) -> tuple[int, ...]:
 
 
 def as_empirical(
-    distribution: Distribution, key: Key = keys.derive(0), n: int = _REPRESENTATIVE_DRAWS
+    distribution: Distribution, key: Key | None = None, n: int = _REPRESENTATIVE_DRAWS
 ) -> Empirical:
     """The distribution itself if it is finite, and otherwise `n` draws from it."""
     if isinstance(distribution, Empirical):
         return distribution
-    x, cond = jax.device_get(distribution.sample(key, n))
+    x, cond = jax.device_get(distribution.sample(keys.derive(0) if key is None else key, n))
     return Empirical(x, cond, np.arange(len(x)), (), *_how_drawn(distribution))
 
 

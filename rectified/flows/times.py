@@ -30,7 +30,9 @@ def draw_times(sampler: TimeSampler, key: jax.Array, n: int) -> jax.Array:
 
 
 def _uniform(key: Key, n: int) -> Any:
-    return jax.random.uniform(key, (n,)) if is_traced(key) else keys.generator(key).random(n)
+    if is_traced(key):
+        return jax.random.uniform(keys.as_key(key), (n,))
+    return keys.generator(key).random(n)
 
 
 @jax.tree_util.register_dataclass  # so that reflow rounds reuse the first fit's compiled step
@@ -52,7 +54,11 @@ class LogitNormal:
     std: float = 1.0
 
     def __call__(self, key: Key, n: int) -> Array:
-        z = jax.random.normal(key, (n,)) if is_traced(key) else keys.generator(key).normal(size=n)
+        z: Any
+        if is_traced(key):
+            z = jax.random.normal(keys.as_key(key), (n,))
+        else:
+            z = keys.generator(key).normal(size=n)
         return 1 / (1 + namespace(z).exp(-self.mean - self.std * z))
 
 
