@@ -1,7 +1,6 @@
-"""Pairing and OT training against POT, SciPy, lap, ott-jax and torchcfm, side by side."""
+"""Pairing and OT training against POT, SciPy, lapx, ott-jax and torchcfm, side by side."""
 
 import multiprocessing
-import resource
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,16 +13,18 @@ import jax
 import numpy as np
 import ot
 import tyro
+from peers import PEERS
+from realistic import cells, pixels
 from recording import FASHION_MNIST, best_seconds, write_table
-from scipy.optimize import linear_sum_assignment
 
 import rectified as rf
 from rectified.data.images import read_idx
-from rectified.ot.centring import centre_pair
+from rectified.ot.bulk import bulk
 
-KINDS, DIMENSIONS = ("clustered", "heavy-tailed", "real"), (2, 32, 784)
+KINDS, DIMENSIONS = ("clustered", "heavy-tailed", "images"), (2, 32, 784)
+REAL = [(3, "pixels"), (5, "cells"), (50, "cells")]
 Rows = Iterator[list[Any]]
-Clouds = Callable[[str, int, int], tuple[np.ndarray, np.ndarray]]
+Clouds = Callable[..., tuple[np.ndarray, np.ndarray]]
 
 
 @cache
@@ -31,9 +32,14 @@ def _images(folder: Path) -> np.ndarray:
     return np.concatenate([*map(read_idx, sorted(folder.glob("*-images-*")))]).reshape(-1, 784)
 
 
-def clouds(folder: Path, kind: str, n: int, d: int) -> tuple[np.ndarray, np.ndarray]:
+def clouds(
+    folder: Path, real: Path, kind: str, n: int, d: int, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
     """Normal to eight clusters; Student's t (2.5 degrees) to itself; normal to Fashion-MNIST."""
-    generator = np.random.default_rng([2027, n, d])
+    if kind in ("pixels", "cells"):
+        x, y = pixels(n, seed) if kind == "pixels" else cells(real, n, n, d, seed)
+        return x.astype(np.float32), y.astype(np.float32)
+    generator = np.random.default_rng([2027 + seed, n, d])
     x, y = generator.normal(size=(2, n, d))
     if kind == "clustered":
         y = y / 2 + 4 * generator.normal(size=(8, d))[generator.integers(8, size=n)]
@@ -58,57 +64,30 @@ def within(seconds: float, function: Callable[[], Any]) -> Any:
     return result
 
 
-def excess(x: np.ndarray, y: np.ndarray, found: rf.Assignment) -> float:
-    """A bound on the cost above the optimum, as a share of the saving, all pairs in float64."""
-    x, y = x.astype(float), y.astype(float)
-    paid = np.square(x - y[found.permutation]).sum(axis=1).mean()
-    return (paid - rf.c_transform(found.g, y, x).mean() - found.g.mean()) / found.saving
-
-
-def _our_costs(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    u, v = np.empty_like(x), np.empty_like(y)
-    centre_pair(x, y, u, v)
-    return u @ v.T
-
-
 def exact(data: Clouds) -> Rows:
-    import lap
-
-    yield ["n", "d", "data", "ours, ms", "fastest peer", "ms", "ratio", "solve alone", "excess"]
-    solvers = {
-        "POT": lambda costs: ot.emd([], [], costs, numItermax=10**9),
-        "SciPy": linear_sum_assignment,
-        "lap": lap.lapjv,
-    }
-    for n, d, kind in product((256, 1024, 4096), DIMENSIONS, KINDS):
-        x, y = data(kind, n, d)
-        found, name, theirs = rf.assign(x, y), "", 60.0
-        ours = best_seconds(partial(rf.assign, x, y))
-        for peer, solve in solvers.items():  # a peer is stopped once it cannot be the fastest
-            timed = partial(best_seconds, lambda: solve(ot.dist(x, y)), 0.1)  # noqa: B023
-            if (seconds := within(theirs + 0.15, timed) or np.inf) < theirs:
-                name, theirs = peer, seconds
-        alone: Any = ""
-        if d == 784:
-            costs = ot.dist(x, y)
-            theirs_alone = best_seconds(partial(solvers[name], costs))
-            rest = ours - best_seconds(partial(_our_costs, x, y))
-            alone = theirs_alone / rest if rest > 0 else "lost in noise"
-        bound = f"{excess(x, y, found):.0e}"
-        yield [n, d, kind, 1e3 * ours, name, 1e3 * theirs, theirs / ours, alone, bound]
-
-
-def _one_large(x: np.ndarray, y: np.ndarray) -> list[Any]:
-    began = time.perf_counter()
-    found = rf.assign(x, y)
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return [seconds, peak / 1e6, f"{found.gap / found.saving:.0e}"]
-
-
-def large(data: Clouds) -> Rows:
-    yield ["n", "d", "data", "seconds", "peak GB", "gap / saving"]
-    for d, kind in product(DIMENSIONS[:2], KINDS):
-        yield [65_536, d, kind, *within(600, partial(_one_large, *data(kind, 65_536, d)))]
+    yield ["n", "d", "data", "ours, ms", "fastest peer", "ms", "ratio", "solve alone", "gap / cost"]
+    for d, kind in [*product(DIMENSIONS, KINDS), *REAL]:
+        peers = PEERS
+        for n, seeds, kept in [(256, 5, 5), (1024, 2, 1), (4096, 1, 1)]:
+            blocks = [data(kind, n, d, seed) for seed in range(seeds)]
+            found = rf.assign(*blocks[0])
+            ours = sum(best_seconds(partial(rf.assign, *block), 0.05) for block in blocks)
+            theirs = {
+                peer: sum(best_seconds(partial(peer, *block), 0.01) for block in blocks)
+                for peer in peers
+            }
+            # Only the leaders go on to larger blocks, and POT, which gains on the others there.
+            ranked = sorted(theirs, key=theirs.__getitem__)
+            peers = {*ranked[:kept], next(peer for peer in ranked if peer.solver.startswith("POT"))}
+            alone: Any = ""
+            if d == 784:
+                matrices = [ranked[0].costs(*block) for block in blocks]
+                rf.assign(cost=matrices[0])
+                alone = sum(best_seconds(partial(ranked[0].solve, c), 0.01) for c in matrices)
+                alone /= sum(best_seconds(partial(rf.assign, cost=c), 0.05) for c in matrices)
+            least = theirs[ranked[0]]
+            times = [1e3 * ours / seeds, str(ranked[0]), 1e3 * least / seeds, least / ours, alone]
+            yield [n, d, kind, *times, f"{found.gap / found.cost:.0e}"]
 
 
 def _marginal_error(plan: Any) -> float:
@@ -142,7 +121,8 @@ def sinkhorn(data: Clouds) -> Rows:
     )
     for n, d, kind in product((256, 1024), DIMENSIONS, KINDS):
         x, y = data(kind, n, d)
-        epsilon = float(rf.Sinkhorn.epsilon * np.std(2 * (x - x.mean(0)) @ (y - y.mean(0)).T))
+        a, b = (points[bulk(points).weights > 0] for points in (x, y))
+        epsilon = float(rf.Sinkhorn.epsilon * np.std(2 * (a - a.mean(0)) @ (b - b.mean(0)).T))
         pair = partial(rf.pair, key, x, y, matcher=rf.Sinkhorn())
         pair()
         ours, converged = best_seconds(pair), by_ott(x, y, epsilon).converged
@@ -152,23 +132,35 @@ def sinkhorn(data: Clouds) -> Rows:
         yield [n, d, kind, 1e3 * ours, *ratios]
 
 
-def _torchcfm_step(source: np.ndarray, target: np.ndarray, batch: int) -> float:
+def _torchcfm_step(source: np.ndarray, target: np.ndarray, batch: int, ours: bool = False) -> float:
+    """The median time of a step in torchcfm's loop, with its pairing or with `ours`."""
     import torch
-    from torchcfm import ExactOptimalTransportConditionalFlowMatcher
+    from torchcfm import ConditionalFlowMatcher, ExactOptimalTransportConditionalFlowMatcher
     from torchcfm.models import MLP
 
     model = MLP(source.shape[1], w=64, time_varying=True)
-    matcher, ends = ExactOptimalTransportConditionalFlowMatcher(), (source, target)
+    matcher = ConditionalFlowMatcher() if ours else ExactOptimalTransportConditionalFlowMatcher()
     optimizer, times = torch.optim.Adam(model.parameters()), []
-    while sum(times) < 1.5:
+    while sum(times) < 1.5 or len(times) < 5:
         began = time.perf_counter()
-        x0, x1 = (torch.from_numpy(x[np.random.randint(len(x), size=batch)]) for x in ends)
+        x0, x1 = (
+            torch.from_numpy(x[np.random.randint(len(x), size=batch)]) for x in (source, target)
+        )
+        if ours:
+            (x0, x1, _), _ = rf.pair(0, x0, x1)
         t, x, wanted = matcher.sample_location_and_conditional_flow(x0, x1)
         optimizer.zero_grad()
         torch.mean((model(torch.cat([x, t[:, None]], 1)) - wanted) ** 2).backward()
         optimizer.step()
         times.append(time.perf_counter() - began)
     return float(np.median(times))
+
+
+def pytorch(data: Clouds) -> Rows:
+    yield ["batch", "d", "data", "with rf.pair, ms a step", "with torchcfm's pairing", "ratio"]
+    for batch, (d, kind) in product((256, 1024), [(2, "clustered"), *REAL, (784, "images")]):
+        ours, theirs = (_torchcfm_step(*data(kind, 6000, d), batch, own) for own in (True, False))
+        yield [batch, d, kind, 1e3 * ours, 1e3 * theirs, theirs / ours]
 
 
 def training(data: Clouds) -> Rows:
@@ -185,29 +177,22 @@ def training(data: Clouds) -> Rows:
         yield [batch, d, kind, 1e3 * ours, 1e3 * theirs, theirs / ours, compilation]
 
 
-def distance(data: Clouds) -> Rows:
-    yield ["n", "d", "data", "rf.wasserstein, s", "POT's emd2", "ratio", "relative difference"]
-    x, y = (points.astype(float) for points in data("clustered", 10_000, 2))
-    rf.wasserstein(x[:9], y[:9])
-    began, ours = time.perf_counter(), rf.wasserstein(x, y)
-    between, theirs = time.perf_counter(), ot.emd2([], [], ot.dist(x, y), numItermax=10**9) ** 0.5
-    times = between - began, time.perf_counter() - between
-    yield [len(x), 2, "clustered", *times, times[1] / times[0], f"{abs(ours / theirs - 1):.0e}"]
-
-
-Part = Literal["exact", "large", "distance", "sinkhorn", "training"]
+Part = Literal["exact", "sinkhorn", "training", "pytorch"]
 
 
 def main(
+    real: Path,
     parts: tuple[Part, ...] = Part.__args__,
     fashion_mnist: Path = FASHION_MNIST,
     out: Path = Path("runs/pairing"),
 ) -> None:
-    """`fashion_mnist` holds the IDX files, as Debian's dataset-fashion-mnist installs them."""
+    """`real` holds the single-cell data that realistic.py describes. `fashion_mnist` holds the IDX
+    files, as Debian's dataset-fashion-mnist installs them.
+    """
     warnings.simplefilter("ignore")  # POT warns of every overflow
-    for part in (exact, large, distance, sinkhorn, training):
+    for part in (exact, sinkhorn, training, pytorch):
         if part.__name__ in parts:
-            rows = part(partial(clouds, fashion_mnist))
+            rows = part(partial(clouds, fashion_mnist, real))
             write_table(out / f"{part.__name__}.md", next(rows), rows)
 
 

@@ -3,6 +3,8 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +21,25 @@ def best_seconds(function: Callable[[], Any], budget: float = 0.3) -> float:
     return min(times)
 
 
+@cache
+def _code() -> str:
+    """A checksum of the library, of the experiments and of the locked versions."""
+    root = Path(__file__).parents[1]
+    files = [
+        *root.glob("rectified/**/*.py"),
+        *root.glob("experiments/*.py"),
+        root / "requirements.lock",
+    ]
+    return sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+
+
 def remembered(path: Path, compute: Callable[[], Any]) -> Any:
-    """The result stored at `path`, computed first if need be, so that a long run can go on."""
-    if not path.exists():
+    """The result stored at `path`, so that a long run can go on, unless the code has changed."""
+    stored = json.loads(path.read_text()) if path.exists() else None
+    if not isinstance(stored, dict) or stored.get("code") != _code():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(compute()))
-    return json.loads(path.read_text())
+        path.write_text(json.dumps({"code": _code(), "result": compute()}))
+    return json.loads(path.read_text())["result"]
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -5,8 +5,6 @@ A workload imports its library and returns the call, so that a new process can t
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,14 +84,7 @@ def ours(feature: str, size: Size) -> Call:
         "training, independent": lambda: train(rf.Independent(), 1024),
         "training, exact OT": lambda: train(rf.Exact(), BATCH),
         "reflow": lambda: rf.reflow(x, y, model=model, rounds=1, steps=TRAINING_STEPS),
-        "read, CSV": feature == "read, CSV" and partial(rf.read, csv_file(x)),
     }[feature]
-
-
-def csv_file(x: np.ndarray) -> Path:
-    path, names = Path(mkdtemp()) / "points.csv", ",".join(f"x{k}" for k in range(x.shape[1]))
-    np.savetxt(path, x, "%.6g", ",", header=names, comments="")
-    return path
 
 
 def pot(feature: str, size: Size) -> Call:
@@ -188,12 +179,6 @@ def ott(feature: str, size: Size) -> Call:
     }[feature]
 
 
-def pandas(feature: str, size: Size) -> Call:
-    import pandas
-
-    return partial(pandas.read_csv, csv_file(size.clouds()[0]))
-
-
 _CLOUDS, _MANY = (Size(300, 5), Size(3000, 50)), (Size(2000, 5), Size(50_000, 50))
 _FLOWS, _FEWER = (Size(1000, 5, 64), Size(20_000, 50, 256)), (Size(1000, 5, 64), Size(500, 50, 256))
 FEATURES: dict[str, tuple[tuple[Size, Size], list[Any]]] = {
@@ -214,5 +199,4 @@ FEATURES: dict[str, tuple[tuple[Size, Size], list[Any]]] = {
     "training, independent": (_FLOWS, [torchcfm, ott]),
     "training, exact OT": (_FLOWS, [torchcfm]),
     "reflow": (_FLOWS, []),
-    "read, CSV": (_MANY, [pandas]),
 }

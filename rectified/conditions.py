@@ -10,25 +10,26 @@ import numpy as np
 
 from rectified.devices import Array, as_array, namespace
 from rectified.errors import InputError
+from rectified.tensors import is_tensor
 
 Names = tuple[tuple[str, ...], ...]  # some for each leaf
 
 _MOST_LEVELS, _ROWS_AT_A_LEVEL = 32, 5
 
 
-def as_conditions(cond: Any, n: int | None = None) -> Any:
+def as_conditions(cond: Any, n: int | None = None, *, keep_tensors: bool = False) -> Any:
     """Turn the leaves into arrays, of `n` rows each if that is given. A list of scalars is a leaf.
 
     A frame is one leaf if its columns are all text or all numbers, and otherwise a dict of them.
     """
 
     def convert(path: Any, leaf: Any) -> Array:
-        leaf = as_leaf(leaf, jax.tree_util.keystr(path, simple=True, separator="."))
+        given, leaf = leaf, as_leaf(leaf, jax.tree_util.keystr(path, simple=True, separator="."))
         if n is not None and leaf.shape[:1] != (n,):
             raise InputError(
                 f"conditions need {n} rows, one per point, but have shape {leaf.shape}"
             )
-        return leaf
+        return given if keep_tensors and is_tensor(given) else leaf
 
     return jax.tree.map_with_path(convert, _unpacked(cond), is_leaf=is_column)
 

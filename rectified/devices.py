@@ -1,7 +1,8 @@
 """Where arrays live: the data mesh, the host, and the passage between them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -15,6 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from rectified import hosts
 from rectified.errors import InputError
 from rectified.memory import digest
+from rectified.tensors import untensored
 
 Array = jax.Array | np.ndarray
 Scalar = Array | float  # of shape (); a whole number or a truth value counts too
@@ -79,12 +81,20 @@ def is_traced(tree: Any) -> bool:
 
 def as_array(x: Any) -> Array:
     """`x` itself if JAX holds it, and otherwise a NumPy array."""
-    return x if isinstance(x, jax.Array) else np.asarray(x)
+    return x if isinstance(x, jax.Array) else np.asarray(untensored(x))
 
 
 def namespace(*trees: Any) -> Any:
     """`jax.numpy` if JAX holds any leaf, and otherwise `numpy`, which keeps float64."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """Let JAX compute in float64 in this thread: on the host, if the devices are TPUs."""
+    is_able = jax.default_backend() != "tpu"
+    with jax.enable_x64(True), nullcontext() if is_able else jax.default_device("cpu"):
+        yield
 
 
 def call_on_host(function: Callable[[Any], Any], results: Any, arguments: Any) -> Any:

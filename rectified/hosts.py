@@ -8,16 +8,16 @@ import os
 import pickle
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from rectified.errors import InputError, RectifiedError, RunError
 
@@ -58,12 +58,17 @@ def share_of(items: Sequence[T]) -> Sequence[T]:
     return items[jax.process_index() % count() :: count()]
 
 
+@cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()  # finding them takes as long as a small solve
+
+
 def ahead(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> Generator[T]:
     """`map`, with `workers` threads running ahead of the consumer."""
     pool = ThreadPoolExecutor(workers, initializer=partial(setattr, _thread, "is_alone", True))
     pending = deque[Future[T]]()
     # The threads already fill the cores, so more of them inside BLAS would only spin.
-    with threadpool_limits(1, "blas") if workers > 1 else nullcontext():
+    with _libraries().limit(limits=1, user_api="blas") if workers > 1 else nullcontext():
         try:
             for item in items:
                 pending.append(pool.submit(function, item))
@@ -73,6 +78,12 @@ def ahead(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> G
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def on_cores(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """`map` over this process's cores, unless this is one of several threads that fill them."""
+    is_helper = hasattr(_thread, "is_alone")
+    return map(function, items) if is_helper or cores() == 1 else ahead(function, items, cores())
 
 
 def exchange(compute: Callable[[], T]) -> list[T]:

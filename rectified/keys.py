@@ -32,7 +32,7 @@ def _is_typed(key: Any) -> bool:
     return isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
 
 
-def _words(key: Any) -> Any:
+def words_of(key: Any) -> Any:
     """A key's uint32 words. An integer has those of `jax.random.key` under JAX's defaults."""
     words: Any = jax.random.key_data(key) if _is_typed(key) else key
     is_traced = isinstance(words, jax.core.Tracer)
@@ -46,7 +46,7 @@ def _words(key: Any) -> Any:
 
 
 def _seed(key: Key | int) -> np.ndarray:
-    words = _words(key)
+    words = words_of(key)
     # Undoes `_raw`, so that the host draws the same whatever JAX's default kind of key is.
     is_repeated = not _is_typed(key) and np.array_equal(words[:2], words[2:])
     return words[:2] if is_repeated else words
@@ -54,7 +54,7 @@ def _seed(key: Key | int) -> np.ndarray:
 
 def as_key(key: Key | int) -> jax.Array:
     """An integer, a raw key or a typed key of any kind as a Threefry key. It may be traced."""
-    words = jnp.asarray(_words(key), jnp.uint32)
+    words = jnp.asarray(words_of(key), jnp.uint32)
     pair = jnp.resize(words, (2,))
     if len(words) > 2:  # the further words count, unless they repeat the first two
         folded = jax.random.wrap_key_data(pair, impl="threefry2x32")
@@ -67,7 +67,7 @@ def as_key(key: Key | int) -> jax.Array:
 
 def for_user(key: Key | int) -> Key:
     """A key that a user's function can give to `jax.random`: an integer becomes a raw one."""
-    return _raw(_words(key)) if isinstance(key, int | np.integer) else key
+    return _raw(words_of(key)) if isinstance(key, int | np.integer) else key
 
 
 def split(key: Key | int, count: int = 2) -> np.ndarray:

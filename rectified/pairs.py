@@ -56,7 +56,7 @@ def take(tree: Tree, rows: Array) -> Tree:
         if isinstance(leaf, jax.Array) or isinstance(rows, jax.core.Tracer):
             return _take_on_device(leaf, rows)
         on_host = np.asarray(rows)
-        return read_rows(leaf, on_host) if isinstance(leaf, np.ndarray) else leaf[on_host]
+        return read_rows(leaf, on_host) if isinstance(leaf, np.ndarray) else leaf[on_host.copy()]
 
     return jax.tree.map(gather, tree)
 

@@ -1,6 +1,7 @@
 """Answers that owe nothing to the library."""
 
 import numpy as np
+from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
@@ -30,3 +31,20 @@ def gaussians(rng, n):
 def uvp(x, y):
     """L2-UVP in percent of `y` as the image of `x`, between the Gaussians above."""
     return 100 * np.square(y - x @ MONGE).sum(axis=1).mean() / np.trace(TARGET_COV)
+
+
+@st.composite
+def far_clusters(draw, equal):
+    """Two clouds in up to five clusters, whose widths and distances are from 1e-6 to 1e8."""
+    rng, d = np.random.default_rng(draw(st.integers(0, 9999))), draw(st.sampled_from([1, 2, 3, 20]))
+    scale, count = st.floats(-6, 8).map(lambda exponent: 10**exponent), draw(st.integers(1, 5))
+    centres = rng.normal(size=(count, d)) * draw(scale)
+    widths = np.array(draw(st.lists(scale, min_size=1, max_size=count)))
+    labels, is_balanced = rng.integers(count, size=draw(st.integers(1, 130))), draw(st.booleans())
+    clouds = []
+    for copies in (1, 1) if equal else draw(st.sampled_from([(1, 1), (1, 2), (3, 2)])):
+        own = rng.permutation(np.tile(labels, copies))
+        own = own if is_balanced else rng.integers(count, size=len(own))
+        noise = rng.normal(size=(len(own), d))
+        clouds.append(centres[own] + widths[own % len(widths), None] * noise)
+    return clouds

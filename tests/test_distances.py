@@ -1,14 +1,27 @@
+import signal
+from unittest.mock import patch
+
 import numpy as np
 import ot
+import pandas as pd
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra.numpy import arrays
-from oracles import MONGE, SOURCE_COV, TARGET_COV, gaussians, least_cost, squared_distances
+from oracles import (
+    MONGE,
+    SOURCE_COV,
+    TARGET_COV,
+    far_clusters,
+    gaussians,
+    least_cost,
+    squared_distances,
+)
 from scipy import sparse
 from scipy.optimize import linprog
 from scipy.spatial.distance import cdist
 
 import rectified as rf
+from rectified.ot.exact import levels, progress, rounds
 
 SOURCE, TARGET = rf.Gaussian(0, SOURCE_COV), rf.Gaussian(0, TARGET_COV)
 CLOUD = st.sampled_from([1, 4, 5]).flatmap(
@@ -47,6 +60,103 @@ def test_metric_axioms(x, y, z, p):
     assert rf.wasserstein(x, z, p) <= rf.wasserstein(x, y, p) + rf.wasserstein(y, z, p) + 1e-5
 
 
+def check_plan(plan, costs, a, b, optimum):
+    """Everything that a `Plan` promises."""
+    np.testing.assert_allclose(plan.matrix.sum(axis=1), a / a.sum(), atol=1e-15)
+    np.testing.assert_allclose(plan.matrix.sum(axis=0), b / b.sum(), atol=1e-15)
+    assert plan.mass.min() > 0
+    assert len(plan.mass) < len(a) + len(b)
+    assert plan.cost == pytest.approx((plan.matrix * costs).sum(), rel=1e-12, abs=0)
+    assert plan.cost == pytest.approx(optimum, rel=1e-10, abs=0)
+    assert plan.cost - plan.gap <= optimum * (1 + 1e-14)
+    assert plan.gap <= 1e-9 * optimum
+    assert (plan.f[:, None] + plan.g <= costs).all()
+
+
+@settings(max_examples=200)
+@given(far_clusters(equal=False), st.sampled_from([1, 2, 30]) | st.floats(1, 30), st.booleans())
+def test_clusters_at_any_scale(clouds, p, by_tree):
+    (x, y), costs = clouds, cdist(*clouds) ** p
+    copies = np.lcm(len(x), len(y)) // np.array(costs.shape)
+    optimum = least_cost(costs.repeat(copies[0], 0).repeat(copies[1], 1))
+    with patch.object(levels, "_TREE_POINTS", 8 if by_tree else 10**6):
+        check_plan(rf.optimal_plan(x, y, p=p), costs, np.ones(len(x)), np.ones(len(y)), optimum)
+        assert rf.wasserstein(x, y, p) == pytest.approx(optimum ** (1 / p), rel=1e-10, abs=0)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("kind", ["normal", "counts", "atom"])
+@pytest.mark.parametrize(("n", "m", "d"), [(700, 500, 3), (300, 900, 40), (4500, 3, 2)])
+def test_weighted_clouds_agree_with_pot(rng, n, m, d, kind, p):
+    x, y = rng.normal(size=(n, d)), rng.normal(size=(m, d)) + 1
+    x, y = (x.round(), y.round()) if kind == "counts" else (x, y)
+    x[: n // 2 * (kind == "atom")] = 0
+    a, b = rng.random(n) ** 4 * (rng.random(n) < 0.9), rng.integers(4, size=m) + (m < 9)
+    costs = cdist(x, y) ** p
+    optimum = ot.emd2(a / a.sum(), b / b.sum(), costs, numItermax=10**8)
+    check_plan(rf.optimal_plan(x, y, p=p, x_weights=a, y_weights=b), costs, a, b, optimum)
+
+
+def test_a_far_point_and_large_powers(rng):
+    x, y = (np.r_[points, [[1e5, 1e5]]] for points in rng.normal(size=(2, 50, 2)))
+    assert rf.wasserstein(x, y, 3) == pytest.approx(least_cost(cdist(x, y) ** 3) ** (1 / 3), 1e-12)
+    x, y = rng.normal(size=(2, 200, 2))
+    for p in (30, 200):
+        expected = least_cost(cdist(x, y) ** p) ** (1 / p)
+        for unit in (1, 1e-150, 1e150):  # where the costs themselves leave float64's range
+            far_x, far_y = (unit * np.r_[points, [[1e5, 1e5]]] for points in (x, y))
+            found = rf.wasserstein(far_x, far_y, p) * (201 / 200) ** (1 / p)
+            assert found == pytest.approx(expected * unit, rel=1e-12, abs=0)
+
+
+def test_repeats_become_weights(rng):
+    x, y = rng.integers(2, size=(2, 300_000, 2))
+    corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+    counts = [np.bincount(points @ [2, 1]) for points in (x, y)]
+    expected = linear_programme(*counts, squared_distances(corners, corners))
+    found = rf.assign(x, y)
+    assert np.square(x - y[found.permutation]).sum(axis=1).mean() == pytest.approx(expected)
+    assert len(np.unique(found.permutation)) == len(x)
+
+
+def test_the_same_weighted_cloud_is_no_distance_away(rng):
+    x, weights = rng.normal(size=(300, 2)) * 1e8, rng.random(300)
+    assert rf.wasserstein(x, x[::-1], x_weights=weights, y_weights=weights[::-1]) == 0
+
+
+def test_named_columns_are_aligned(rng):
+    frame = pd.DataFrame(rng.normal(size=(50, 2)) + np.array([0, 10]), columns=["a", "b"])
+    swapped = frame[["b", "a"]]
+    assert rf.wasserstein(frame, swapped) == rf.assign(frame, swapped).cost == 0
+    assert rf.frechet_distance(frame, swapped) < 1e-6
+    np.testing.assert_array_equal(rf.pair(0, frame, swapped[::-1])[0].x1, frame)
+    with pytest.raises(rf.InputError, match="no column 'b'"):
+        rf.wasserstein(frame, frame.rename(columns={"b": "c"}))
+
+
+@pytest.mark.parametrize("p", [1, 2, 7])
+def test_c_transform_between_far_clusters(rng, p):
+    x, y = rng.normal(size=(2, 100, 3)) + 1e8 * (np.arange(100) % 2)[:, None]
+    potential = rng.normal(size=100)
+    expected = (cdist(y, x) ** p - potential).min(axis=1)
+    np.testing.assert_allclose(rf.c_transform(potential, x, y, p), expected, atol=1e-12)
+
+
+def test_a_long_solve_shows_progress_and_yields_to_ctrl_c(rng, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    steps = []
+
+    def report(step):
+        progress.report(step)
+        if steps.append(step) or len(steps) == 4:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(rounds, "report", report)
+    with pytest.raises(KeyboardInterrupt):
+        rf.assign(*rng.normal(size=(2, 40_000, 2)))
+    assert "auction among" in capsys.readouterr().err
+
+
 def test_an_atom_is_split():
     plan = rf.optimal_plan([[0]], [[-1], [1]])
     np.testing.assert_array_equal(plan.matrix, [[0.5, 0.5]])
@@ -73,6 +183,23 @@ def test_sinkhorn_divergence_agrees_with_pot(rng):
     assert rf.sinkhorn_divergence(x + 1e4, y + 1e4, 0.8) == pytest.approx(expected, rel=2e-3)
     sharp = rf.sinkhorn_divergence(x, y, 0.01)
     assert sharp == pytest.approx(rf.wasserstein(x, y) ** 2, rel=0.01)
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.01, 1e-6])
+def test_sinkhorn_divergence_far_below_epsilon(rng, scale):
+    x, y = rng.normal(size=(60, 2)), 2 * rng.normal(size=(50, 2))
+    x, y = scale * (x - x.mean(axis=0)), scale * (y - y.mean(axis=0))
+
+    def entropic(x, y):
+        costs = squared_distances(x, y)
+        plan = ot.sinkhorn([], [], costs, 1.0, stopThr=1e-14)
+        return np.sum(plan * (costs + np.log(plan * plan.size)))
+
+    if scale < 1e-3:  # the first term of the series in `1 / epsilon`
+        expected = np.square(np.cov(x.T, ddof=0) - np.cov(y.T, ddof=0)).sum()
+    else:
+        expected = entropic(x, y) - (entropic(x, x) + entropic(y, y)) / 2
+    assert rf.sinkhorn_divergence(x, y, 1.0) == pytest.approx(expected, rel=2e-3, abs=0)
 
 
 def test_distances_for_large_samples(key, rng):

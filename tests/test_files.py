@@ -11,8 +11,8 @@ from hypothesis.extra.numpy import arrays
 from pyarrow import parquet
 
 import rectified as rf
+from rectified.columns import aligned
 from rectified.data.files import read_labels, write_points
-from rectified.data.points import aligned
 
 X = np.random.default_rng(0).normal(size=(12, 3)).round(4)
 FRAME = pd.DataFrame(X, columns=["mass", "speed, m/s", "größe"])

@@ -163,6 +163,28 @@ def test_sinkhorn_ignores_shift_and_scale(key, rng, scale, offset):
     np.testing.assert_array_equal(moved.x1, plain.x1 * scale + offset)
 
 
+@pytest.mark.parametrize("far", [-30, -9999, 1e7])
+@pytest.mark.parametrize("ends", [[0], [1], [0, 1]])
+def test_an_outlier_does_not_set_sinkhorns_scale(key, rng, far, ends):
+    def bulk_cost(x, y, **options):
+        pairs, _ = rf.pair(key, x, y, matcher=rf.Sinkhorn(), **options)
+        return np.median(np.square(pairs.x0 - pairs.x1).sum(axis=1))  # independent pairs: 2.8
+
+    clouds = rng.normal(size=(2, 256, 2))
+    plain = bulk_cost(*clouds)
+    clouds[ends, 0] = far
+    assert bulk_cost(*clouds) == pytest.approx(plain, rel=0.2)
+    if abs(far) < 1e4:
+        assert bulk_cost(*clouds, cost=squared_distances(*clouds)) == pytest.approx(plain, rel=0.2)
+
+
+def test_an_outlier_does_not_set_the_weight_of_conditions(key, rng):
+    (x, y), cond = rng.normal(size=(2, 512, 1)), rng.random(512)
+    y[0] = 1e7
+    pairs, _ = rf.pair(key, x, y, cond=cond)
+    assert np.median(abs(pairs.x0 - pairs.x1)) < 0.35  # by the conditions alone it is 0.95
+
+
 def test_epsilon_moves_from_exact_to_independent(key, rng):
     x, y = rng.normal(size=(2, 256, 8))
     sharp, blurred = (rf.pair(key, x, y, matcher=rf.Sinkhorn(e))[1] for e in (0.01, 100))

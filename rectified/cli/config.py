@@ -43,7 +43,8 @@ class Sample:
     input: Path | None = None
     """A file or folder of points to carry, in place of --n."""
     label: str | None = None
-    """One class for all points, a column of --input, or a file with a label for each."""
+    """One class or value for all points, several as drug=A,dose=0.4, columns of --input, or a
+    file with a row for each point."""
     columns: tuple[str, ...] = ()
     """The columns of --input that hold the points; by default those of the run."""
     ignore: tuple[str, ...] = ()

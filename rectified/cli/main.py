@@ -4,6 +4,7 @@ import io
 import re
 import runpy
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -81,10 +82,16 @@ def _run(arguments: list[str]) -> None:
     return review.report(command.runs, command.out)
 
 
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    print(f"rectified: warning: {message}", file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(list(sys.argv[1:] if arguments is None else arguments))
     except (RectifiedError, OSError, MemoryError) as error:
         print(f"rectified: {str(error) or 'out of memory'}", file=sys.stderr)
         return 1

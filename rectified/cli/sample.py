@@ -10,8 +10,8 @@ import rectified as rf
 from rectified import hosts, keys
 from rectified.cli.config import Sample
 from rectified.cli.labels import given_conditions, label_names, possible_names, written_conditions
+from rectified.columns import aligned
 from rectified.data import files, images
-from rectified.data.points import aligned
 from rectified.errors import InputError
 from rectified.memory import require_room
 from rectified.runs.overwriting import require_expendable

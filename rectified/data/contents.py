@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from rectified.columns import listed
 from rectified.data.layout import DECIMAL_COMMAS, MISSING, NUMBER
-from rectified.data.points import listed
-from rectified.data.spelling import require_one_spelling
 from rectified.errors import InputError
+from rectified.spelling import require_one_spelling
 
 Columns = list[tuple[str, np.ndarray]]
 """Each column with its name. A missing number is NaN, and missing text is empty."""

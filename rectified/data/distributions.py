@@ -11,6 +11,7 @@ import numpy as np
 
 from rectified import keys
 from rectified.alignment import Layout, with_names
+from rectified.columns import aligned, column_names
 from rectified.conditions import (
     Names,
     as_conditions,
@@ -23,7 +24,7 @@ from rectified.conditions import (
 )
 from rectified.data.coverage import require_covered
 from rectified.data.neighbours import Neighbours
-from rectified.data.points import aligned, checked_points, column_names
+from rectified.data.points import checked_points
 from rectified.data.records import Records, is_random_access
 from rectified.errors import InputError
 from rectified.keys import Key

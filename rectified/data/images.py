@@ -12,7 +12,9 @@ from warnings import warn
 import numpy as np
 from PIL import Image, ImageOps
 
-from rectified.data.points import checked_points, listed
+from rectified.columns import listed
+from rectified.data.points import checked_points
+from rectified.data.writing import entries
 from rectified.errors import InputError
 
 _PICTURES = ".png .apng .jpg .jpeg .jpe .jfif .bmp .webp .tif .tiff .gif .pbm .pgm .ppm .pnm .tga"
@@ -154,7 +156,7 @@ def is_image(shape: tuple[int, ...]) -> bool:
 
 def require_no_images(folder: Path) -> None:
     """Refuse a folder in which new pictures would replace old ones, or be scored with them."""
-    if folder.is_file() or any(folder.glob("*")):
+    if folder.is_file() or entries(folder):
         raise InputError(f"{folder} is not an empty folder, and is left as it is")
 
 

@@ -1,15 +1,14 @@
-"""What counts as a batch of points, and how named columns line up."""
+"""What counts as a batch of points."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from rectified.data.spelling import respelled
 from rectified.errors import InputError
 from rectified.memory import in_pieces, require_room
+from rectified.tensors import untensored
 
 
 def is_sparse(x: Any) -> bool:
@@ -35,7 +34,7 @@ def _as_array(x: Any, name: str) -> np.ndarray:
         raise InputError(f"{name} has a masked value at row {row} (counted from 0)")
     refuse_anndata(x, name)
     try:
-        array = np.asarray(x)
+        array = np.asarray(untensored(x))
     except ValueError as error:
         raise InputError(f"{name} is not an array of points of one shape: {error}") from None
     if array.dtype == object and hasattr(x, "iloc"):
@@ -64,27 +63,3 @@ def checked_points(x: Any, name: str) -> np.ndarray:
                 f"{name} has NaN or infinity at row {start + row}, column {column} (counted from 0)"
             )
     return x
-
-
-def column_names(data: Any) -> tuple[str, ...]:
-    """Those of a data frame or a table; none if its columns are only numbered."""
-    names = tuple(getattr(data, "columns", ()))
-    return names if all(isinstance(name, str) for name in names) else ()
-
-
-def listed(names: Sequence[Any], most: int = 12) -> str:
-    """Names as an error message shows them."""
-    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
-
-
-def aligned(x: np.ndarray, have: Sequence[str], want: Sequence[str], name: str) -> np.ndarray:
-    """`x` with its columns in the order of `want`. Without names on both sides, by position."""
-    if not have or not want or have == want:
-        return x
-    want = respelled(want, have)
-    if lacking := sorted({*want} - {*have}):
-        raise InputError(f"{name} has no column {listed(lacking)}, only {listed(have)}")
-    if (extra := sorted({*have} - {*want})) or len(have) != len(want):
-        raise InputError(f"{name} has extra columns, {listed(extra or have)}: leave them out")
-    position = {column: k for k, column in enumerate(have)}
-    return x.take([position[column] for column in want], axis=1)

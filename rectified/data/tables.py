@@ -14,8 +14,8 @@ from pyarrow import parquet
 
 from rectified.data.contents import Columns
 from rectified.data.layout import MISSING, NUMBER, TRUTH, Top
-from rectified.data.spelling import respelled
 from rectified.data.writing import unescaped
+from rectified.spelling import respelled
 
 _CODE = re.compile(r"0\d+|[-+]?(9\d{15}|\d{17,})")  # such as 007, or too long for a float
 

@@ -10,6 +10,13 @@ from typing import IO
 from rectified.errors import RunError
 
 _FORMULA = r"'*[=+\-@\t\r]"  # what a spreadsheet would run
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".directory", ".ipynb_checkpoints"}
+
+
+def entries(folder: Path) -> set[str]:
+    """The names in a folder, but for those that file managers and file systems leave there."""
+    names = {entry.name for entry in folder.glob("*") if not entry.name.startswith("._")}
+    return names - _LITTER - {"lost+found"}
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rectified.columns import aligned, column_names
 from rectified.data.distributions import (
     Distribution,
     Empirical,
@@ -19,7 +20,6 @@ from rectified.data.distributions import (
     source_for,
 )
 from rectified.data.labels import class_names, named, numbered
-from rectified.data.points import aligned, column_names
 from rectified.errors import InputError
 from rectified.evidence.held_out import split_data
 from rectified.flows.flow import Flow

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rectified.columns import listed
 from rectified.data.labels import by_leaf
-from rectified.data.points import listed
 from rectified.drivers.ends import Ends
 from rectified.drivers.parts import Parts
 from rectified.errors import InputError

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from rectified.columns import aligned, column_names
 from rectified.conditions import as_conditions, is_continuous
-from rectified.data.points import aligned, checked_points, column_names
+from rectified.data.points import checked_points
 from rectified.errors import InputError
 from rectified.flows.moments import bulk_rows
 from rectified.nets.conditioning import encodings_of, feature_matrix

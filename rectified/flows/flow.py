@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from rectified import keys
+from rectified.columns import column_names
 from rectified.conditions import Names
 from rectified.data.distributions import (
     Distribution,
@@ -20,7 +21,6 @@ from rectified.data.distributions import (
     sample_given,
 )
 from rectified.data.labels import ClassNames
-from rectified.data.points import column_names
 from rectified.devices import Array, as_array, is_traced, namespace
 from rectified.errors import InputError
 from rectified.flows.frame import Frame, Scaling, outer_velocity

@@ -8,10 +8,11 @@ import numpy as np
 
 from rectified import keys
 from rectified.alignment import Layout, as_number, of_kind
+from rectified.columns import aligned, column_names, listed
 from rectified.conditions import Names, is_continuous, is_text
 from rectified.data.distributions import draw_rows
 from rectified.data.labels import ClassNames, as_names, as_ranks, by_leaf
-from rectified.data.points import aligned, checked_points, column_names, listed
+from rectified.data.points import checked_points
 from rectified.devices import is_traced
 from rectified.errors import InputError
 from rectified.keys import Key

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rectified.columns import aligned, column_names
 from rectified.conditions import (
     class_name,
     continuous_columns,
@@ -15,9 +16,11 @@ from rectified.conditions import (
     require_same_structure,
     rows_by_class,
 )
-from rectified.devices import Array, is_traced, namespace
+from rectified.devices import Array, in_float64, is_traced, namespace
 from rectified.errors import InputError
 from rectified.options import Pairing
+from rectified.ot.bulk import Bulk, bulk
+from rectified.tensors import untensored
 
 MAX_MATRIX_POINTS = 32_768
 
@@ -111,7 +114,7 @@ def as_cost(cost: Any) -> Cost:
 
 def flat_points(x: Any) -> Array:
     """Floats of shape `(n, d)`: on the host, where float64 survives, unless they are traced."""
-    x = x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+    x = x if isinstance(x, jax.core.Tracer) else np.asarray(untensored(x))
     if x.ndim == 0 or x.size == 0 or x.dtype.kind not in "biufV":
         raise InputError(f"expected a batch of real points, not {x.dtype} of shape {x.shape}")
     if x.dtype.kind != "f" or x.dtype.itemsize < 4:
@@ -119,14 +122,25 @@ def flat_points(x: Any) -> Array:
     return x.reshape(len(x), -1)
 
 
+def in_one_order(x: Any, y: Any) -> tuple[Any, Any]:
+    """Two clouds, the second with its columns in the order of the first's if both have names."""
+    want, have = column_names(x), column_names(y)
+    return x, y if want == have else aligned(
+        np.asarray(y) if have else y, have, want, "the second cloud"
+    )
+
+
 def pose(x0: Any, x1: Any, cost: Any = None, cond0: Any = None, cond1: Any = None) -> Problem:
     """The problem of pairing `x0` with `x1`, which carry `cond0` and `cond1`."""
-    cost = as_cost(cost)
+    cost, (x0, x1) = as_cost(cost), in_one_order(x0, x1)
     if cost.between is None or hasattr(cost.between, "all_pairs"):
         x0, x1 = cost.compared(x0, 0), cost.compared(x1, 1)
         x, y = flat_points(x0), flat_points(x1)
         if x.shape != y.shape:
-            raise InputError(f"cannot pair shape {np.shape(x0)} with shape {np.shape(x1)}")
+            hint = ": rf.optimal_plan takes unequal numbers" * (len(x) != len(y))
+            raise InputError(
+                f"cannot pair shape {tuple(np.shape(x0))} with shape {tuple(np.shape(x1))}{hint}"
+            )
         problem = Problem(x, y) if cost.between is None else _under_ott_cost(x, y, cost.between)
     else:
         if cost.features is not None:
@@ -138,12 +152,12 @@ def pose(x0: Any, x1: Any, cost: Any = None, cond0: Any = None, cond1: Any = Non
 
 
 def _checked_matrix(matrix: Any, *clouds: Any) -> Array:
-    shape = np.shape(matrix)
-    sizes = {*shape, *(len(x) for x in clouds if x is not None)}
-    if len(shape) != 2 or len(sizes) != 1:
+    shape = tuple(np.shape(matrix))
+    sizes = zip(shape, clouds, strict=False)
+    if len(shape) != 2 or any(x is not None and len(x) != size for size, x in sizes):
         given = f"shape {shape}" if shape else repr(matrix)
         raise InputError(
-            f"cost must be an ott CostFn or an n by n matrix for n points: got {given}"
+            f"cost must be an ott CostFn or an n by m matrix for n and m points: got {given}"
         )
     return flat_points(matrix)
 
@@ -172,7 +186,10 @@ def _under_ott_cost(x: Array, y: Array, cost_fn: Any) -> Problem:
     require_matrix_fits(len(x))
     # Costs of x - y cancel in float32 far from the origin.
     origin = x.mean(0) if isinstance(cost_fn, costs.TICost | costs.Euclidean) else 0
-    return Problem(None, None, flat_points(all_pairs(cost_fn, x - origin, y - origin)))
+    if is_traced((x, y)) or np.result_type(x, y) != np.float64:
+        return Problem(None, None, flat_points(all_pairs(cost_fn, x - origin, y - origin)))
+    with in_float64():
+        return Problem(None, None, flat_points(all_pairs(cost_fn, x - origin, y - origin)))
 
 
 def condition_coordinates(values: Array, like: Array, weight: float) -> Array:
@@ -184,13 +201,13 @@ def condition_coordinates(values: Array, like: Array, weight: float) -> Array:
 
 def joint_radius(x: Array, y: Array) -> Array:
     """The geometric mean of two clouds' radii, whose square is the scale of their costs."""
-    return (x.var(axis=0).sum() * y.var(axis=0).sum()) ** 0.25
+    return (bulk(x).spread ** 0.5 * bulk(y).spread ** 0.5) ** 0.5
 
 
 def _with_conditions(problem: Problem, cond0: Any, cond1: Any, weight: float) -> Problem:
     require_same_structure(cond0, cond1)
     if not is_traced((cond0, cond1)):
-        cond0, cond1 = jax.tree.map(np.asarray, (cond0, cond1))
+        cond0, cond1 = jax.tree.map(lambda leaf: np.asarray(untensored(leaf)), (cond0, cond1))
     x_labels, y_labels = label_columns(cond0), label_columns(cond1)
     if isinstance(x_labels, np.ndarray) and isinstance(y_labels, np.ndarray):
         _require_equal_classes(x_labels, y_labels)
@@ -208,7 +225,7 @@ def _with_conditions(problem: Problem, cond0: Any, cond1: Any, weight: float) ->
         size = joint_radius(x, y)
         return problem._replace(x=xp.hstack([x, size * a]), y=xp.hstack([y, size * b]))
     distances = ((a[:, None] - b[None]) ** 2).sum(axis=-1)
-    return problem._replace(matrix=matrix + 0.5 * _doubly_centred(matrix).std() * distances)
+    return problem._replace(matrix=matrix + 0.5 * _deviation(*_doubly_centred(matrix)) * distances)
 
 
 def _require_equal_classes(x_labels: np.ndarray, y_labels: np.ndarray) -> None:
@@ -222,9 +239,16 @@ def _require_equal_classes(x_labels: np.ndarray, y_labels: np.ndarray) -> None:
             )
 
 
-def _doubly_centred(matrix: Array) -> Array:
-    matrix = matrix - matrix.mean(axis=1, keepdims=True)
-    return matrix - matrix.mean(axis=0)
+def _doubly_centred(matrix: Array) -> tuple[Array, Bulk, Bulk]:
+    """The matrix without what depends on one point alone, and the bulk of its rows and columns."""
+    rows = bulk(matrix - matrix.mean(axis=1, keepdims=True))
+    columns = bulk((matrix - matrix.mean(axis=0)).T)
+    matrix = matrix - (matrix * columns.weights).sum(axis=1, keepdims=True)
+    return matrix - (matrix * rows.weights[:, None]).sum(axis=0), rows, columns
+
+
+def _deviation(centred: Array, rows: Bulk, columns: Bulk) -> Array:
+    return ((centred * rows.weights[:, None] ** 0.5 * columns.weights**0.5) ** 2).sum() ** 0.5
 
 
 def near_origin(problem: Problem) -> Problem:
@@ -232,29 +256,34 @@ def near_origin(problem: Problem) -> Problem:
     if problem.matrix is not None:
         return problem
     x, y = problem.points
-    origin = y.mean(axis=0)
+    origin = bulk(y).centre
     return problem._replace(x=x - origin, y=y - origin)
 
 
-def dense_costs(problem: Problem, *, balanced: bool = True) -> Array:
+def dense_costs(problem: Problem, *, balanced: bool = True, pulled: bool = False) -> Array:
     """The cost matrix on the device, in units of its spread.
 
     A term that depends on one point alone cannot change a balanced plan, so the spread is the
-    standard deviation without such terms, and a `balanced` matrix drops them.
+    standard deviation without such terms, and a `balanced` matrix drops them. Outliers that would
+    dominate the spread are left out of it, and can be `pulled` in.
     """
     require_matrix_fits(problem.n)
     costs: Array
     centred: Array
     if problem.matrix is None:
         x, y = problem.points
-        shift, x, y = x.mean(axis=0) - y.mean(axis=0), x - x.mean(axis=0), y - y.mean(axis=0)
-        costs = centred = jnp.matmul(-2 * x, y.T, precision="highest")
-        if not balanced:
-            costs += ((x + shift) ** 2).sum(axis=1)[:, None] + (y * (y - 2 * shift)).sum(axis=1)
+        rows, columns = bulk(x), bulk(y)
+        shift, x, y = rows.centre - columns.centre, x - rows.centre, y - columns.centre
+        centred = jnp.matmul(-2 * x, y.T, precision="highest")
+        costs = (
+            centred + ((x + shift) ** 2).sum(axis=1)[:, None] + (y * (y - 2 * shift)).sum(axis=1)
+        )
     else:
-        centred = _doubly_centred(jnp.asarray(problem.matrix))
-        costs = centred if balanced else jnp.asarray(problem.matrix)
-    spread = jnp.sqrt(jnp.mean(centred**2))
+        centred, rows, columns = _doubly_centred(costs := jnp.asarray(problem.matrix))
+    spread = _deviation(centred, rows, columns)
+    costs = (
+        (centred * rows.pull[:, None] * columns.pull if pulled else centred) if balanced else costs
+    )
     return costs / jnp.where(spread == 0, 1, spread)
 
 

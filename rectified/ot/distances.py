@@ -6,18 +6,20 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.spatial.distance import cdist
 
 from rectified import keys
+from rectified.devices import as_array, in_float64
 from rectified.errors import InputError, SolverError
 from rectified.keys import Key
-from rectified.ot.assignment import assign
-from rectified.ot.costs import flat_points, require_matrix_fits
+from rectified.ot.costs import flat_points, in_one_order, require_matrix_fits
+from rectified.ot.exact import blocks
+from rectified.ot.exact.centring import centre
+from rectified.ot.exact.entries import in_order
+from rectified.ot.exact.masses import whole_masses
+from rectified.ot.exact.sieve import least_offers
+from rectified.ot.exact.solution import Solution, lowered
+from rectified.ot.exact.transport import between_clouds
 from rectified.ot.gaussian import Gaussian, gaussian_wasserstein
-
-# Two close clouds have a cost thousands of times below the saving that a tolerance refers to.
-_TOLERANCE = 1e-10
-_TILE_ENTRIES = 1 << 20
 
 
 class Plan(NamedTuple):
@@ -29,7 +31,7 @@ class Plan(NamedTuple):
         mass: It sums to one.
         cost: The mean cost, which is `W_p^p`.
         f: The potential on `x`, with `f[i] + g[j] <= |x[i] - y[j]|^p`.
-        g: The potential on `y`. The weighted means of the two add up to `cost`.
+        g: The potential on `y`. The weighted means of the two add up to `cost - gap`.
     """
 
     sources: np.ndarray
@@ -40,16 +42,21 @@ class Plan(NamedTuple):
     g: np.ndarray
 
     @property
+    def gap(self) -> float:
+        """The duality gap: no plan costs less than `cost - gap`."""
+        return max(self.cost - float(self.mass @ (self.f[self.sources] + self.g[self.targets])), 0)
+
+    @property
     def matrix(self) -> np.ndarray:
         """The plan as a dense `(n, m)` array."""
         dense = np.zeros((len(self.f), len(self.g)))
-        dense[self.sources, self.targets] = self.mass
+        np.add.at(dense, (self.sources, self.targets), self.mass)
         return dense
 
 
 def two_clouds(x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Finite float64 points of shapes `(n, d)` and `(m, d)`."""
-    x, y = (np.asarray(flat_points(points), np.float64) for points in (x, y))
+    """Finite float64 points of shapes `(n, d)` and `(m, d)`, with named columns aligned."""
+    x, y = (np.asarray(flat_points(points), np.float64) for points in in_one_order(x, y))
     if x.shape[1] != y.shape[1]:
         raise InputError(f"cannot compare points of {x.shape[1]} and {y.shape[1]} dimensions")
     if not (np.isfinite(x).all() and np.isfinite(y).all()):
@@ -57,11 +64,16 @@ def two_clouds(x: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     return x, y
 
 
-def as_weights(weights: ArrayLike | None, n: int) -> np.ndarray:
-    """Weights that sum to one; equal ones for `None`."""
-    weights = np.ones(n) if weights is None else np.asarray(weights, np.float64)
+def _checked_weights(weights: ArrayLike | None, n: int) -> np.ndarray:
+    weights = np.ones(n) if weights is None else np.asarray(as_array(weights), np.float64)
     if weights.shape != (n,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
         raise InputError(f"weights must be {n} numbers, none negative and not all zero")
+    return weights
+
+
+def as_weights(weights: ArrayLike | None, n: int) -> np.ndarray:
+    """Weights that sum to one; equal ones for `None`."""
+    weights = _checked_weights(weights, n)
     return weights / weights.sum()
 
 
@@ -81,40 +93,39 @@ def optimal_plan(
 ) -> Plan:
     """The cheapest way to move `x` onto `y`, splitting points where sizes or weights differ.
 
-    An assignment under `p = 2` goes to the auction, and all else to POT's network simplex.
+    It is exact in float64, whatever the range of the costs, and has at most `n + m - 1` entries.
     """
-    require_order(p)
     x, y = two_clouds(x, y)
-    a, b = as_weights(x_weights, len(x)), as_weights(y_weights, len(y))
-    if p == 2 and len(x) == len(y) and np.ptp(a) == np.ptp(b) == 0:
-        found = assign(x, y, tolerance=_TOLERANCE)
-        targets, f, g = map(np.asarray, (found.permutation, found.f, found.g))
-        cost = np.square(x - y[targets]).sum(axis=1).mean()
-        return Plan(np.arange(len(x)), targets, a, float(cost), f, g)
-    import ot  # slow to import
-
-    require_matrix_fits(int((len(x) * len(y)) ** 0.5))
-    costs = cdist(x, y, "sqeuclidean")
-    costs **= p / 2
-    # Without what depends on one point alone, the simplex needs fewer pivots.
-    costs -= (f := costs.min(axis=1))[:, None]
-    costs -= (g := costs.min(axis=0))
-    costs /= (unit := costs.max() or 1.0)  # POT's tolerances are absolute
-    dense, log = ot.emd(a, b, costs, numItermax=2**31 - 1, log=True)
-    if log["warning"]:
-        raise SolverError(f"the network simplex failed: {log['warning']}")
-    sources, targets = np.nonzero(dense)
-    mass = dense[sources, targets]
-    cost = float(mass @ (unit * costs[sources, targets] + f[sources] + g[targets]))
-    return Plan(sources, targets, mass, cost, f + unit * log["u"], g + unit * log["v"])
+    a, b = _checked_weights(x_weights, len(x)), _checked_weights(y_weights, len(y))
+    found, unit = _solve(x, y, a, b, p)
+    (rows, columns, masses), x_kept, y_kept = found.plan, np.flatnonzero(a), np.flatnonzero(b)
+    f, g = np.empty(len(x)), np.empty(len(y))
+    f[x_kept], g[y_kept] = found.f, found.g
+    if len(y_kept) < len(y):
+        g[b == 0] = _reply(found.f, x[x_kept] / unit, y[b == 0] / unit, p)
+    if len(x_kept) < len(x):
+        f[a == 0] = _reply(g, y / unit, x[a == 0] / unit, p)
+    half = np.float64(unit) ** (
+        p / 2
+    )  # the whole power may be out of range where the costs are not
+    cost, f, g = found.cost_and_gap()[0] * half * half, f * half * half, g * half * half
+    return Plan(x_kept[rows], y_kept[columns], masses / masses.sum(), float(cost), f, g)
 
 
-def _quantile_plan(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The optimal plan's sources, targets and mass between sorted points with these weights."""
-    levels = np.cumsum(a), np.cumsum(b)
-    edges = np.unique(np.r_[0, *levels])
-    sources, targets = (np.searchsorted(level[:-1], edges[:-1], side="right") for level in levels)
-    return sources, targets, np.diff(edges)
+def _solve(
+    x: np.ndarray, y: np.ndarray, a: np.ndarray, b: np.ndarray, p: float
+) -> tuple[Solution, float]:
+    """The solution for the points that have weight, and its unit of length."""
+    require_order(p)
+    x, y = (z if weights.all() else z[weights > 0] for z, weights in [(x, a), (y, b)])
+    a, b = whole_masses(a[a > 0], b[b > 0])
+    if p == 2 and a.max() == b.max() == 1:
+        return blocks.solve(centre(x, y))
+    return between_clouds(x, y, a, b, p)
+
+
+def _reply(potential: np.ndarray, x: np.ndarray, y: np.ndarray, p: float) -> np.ndarray:
+    return lowered(least_offers(y, x, lowered(-potential, x.shape[1], p), p), x.shape[1], p)
 
 
 def wasserstein(
@@ -130,31 +141,23 @@ def wasserstein(
     Two samples of one distribution are a positive distance apart, and far apart in high
     dimensions: compare a model's figure with theirs.
     """
-    require_order(p)
     x, y = two_clouds(x, y)
-    if x.shape[1] == 1:
-        a, b = as_weights(x_weights, len(x)), as_weights(y_weights, len(y))
-        rows, columns = np.argsort(x[:, 0]), np.argsort(y[:, 0])
-        sources, targets, mass = _quantile_plan(a[rows], b[columns])
-        return float(mass @ np.abs(x[rows[sources], 0] - y[columns[targets], 0]) ** p) ** (1 / p)
-    return optimal_plan(x, y, p=p, x_weights=x_weights, y_weights=y_weights).cost ** (1 / p)
+    a, b = _checked_weights(x_weights, len(x)), _checked_weights(y_weights, len(y))
+    found, unit = _solve(x, y, a, b, p)
+    return found.cost_and_gap()[0] ** (1 / p) * unit
 
 
 def c_transform(potential: ArrayLike, x: ArrayLike, y: ArrayLike, p: float = 2) -> np.ndarray:
     """`min_i |x_i - y_j|^p - potential_i` for each `y_j`: the best reply to a potential on `x`."""
-    (x, y), potential = two_clouds(x, y), np.asarray(potential)
-    if potential.shape != (len(x),):
-        raise InputError(f"the potential needs one value for each of {len(x)} points")
-    x, y = x - x.mean(axis=0), y - x.mean(axis=0)
-    tiles = np.array_split(y, min(len(y), 1 + len(x) * len(y) // _TILE_ENTRIES))
-    if p != 2:
-        return np.concatenate([(cdist(tile, x) ** p - potential).min(axis=1) for tile in tiles])
-    prices = np.square(x).sum(axis=1) - potential
-    best = np.concatenate([(prices - 2 * tile @ x.T).min(axis=1) for tile in tiles])
-    return best + np.square(y).sum(axis=1)
+    (x, y), potential = two_clouds(x, y), np.asarray(as_array(potential), np.float64)
+    if potential.shape != (len(x),) or not (potential < np.inf).all() or potential.max() == -np.inf:
+        raise InputError(f"the potential needs a finite value for each of {len(x)} points")
+    return least_offers(y, x, -potential, p)
 
 
-def sliced_wasserstein(key: Key, x: ArrayLike, y: ArrayLike, *, directions: int = 256) -> float:
+def sliced_wasserstein(
+    key: Key | int, x: ArrayLike, y: ArrayLike, *, directions: int = 256
+) -> float:
     """The root mean square of W2 between projections on random directions, for large samples.
 
     A shift of length `s` in `d` dimensions gives `s / sqrt(d)`.
@@ -162,7 +165,8 @@ def sliced_wasserstein(key: Key, x: ArrayLike, y: ArrayLike, *, directions: int 
     x, y = two_clouds(x, y)
     axes = keys.generator(key).normal(size=(directions, x.shape[1]))
     axes /= np.linalg.norm(axes, axis=1, keepdims=True)
-    sources, targets, mass = _quantile_plan(as_weights(None, len(x)), as_weights(None, len(y)))
+    sources, targets, masses = in_order(*whole_masses(np.ones(len(x)), np.ones(len(y))))
+    mass = masses / masses.sum()
     groups = np.array_split(axes, -(-directions // 16))
     gaps = (np.sort(a @ x.T)[:, sources] - np.sort(a @ y.T)[:, targets] for a in groups)
     return float((sum((np.square(gap) @ mass).sum() for gap in gaps) / directions) ** 0.5)
@@ -185,14 +189,27 @@ def sinkhorn_divergence(x: ArrayLike, y: ArrayLike, epsilon: float) -> float:
         raise InputError(f"epsilon must be positive, not {epsilon}")
     require_matrix_fits(max(len(x), len(y)))
     # The shift between the means adds its square exactly, and would cancel in float32.
-    a, b = ((points - points.mean(axis=0)) / epsilon**0.5 for points in (x, y))
-    values, converged = jax.device_get(
-        [*zip(*map(entropic_cost, (a, a, b), (b, a, b)), strict=True)]
-    )
-    if not all(converged):
+    shift = float(np.square(x.mean(axis=0) - y.mean(axis=0)).sum())
+    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+    widest = max(np.square(points).sum(axis=1).max() for points in (x, y))
+    # Far above all costs, the rest falls as `1 / epsilon` and would be lost in rounding.
+    blur = min(epsilon, 1e4 * widest) or epsilon
+    a, b = x / blur**0.5, y / blur**0.5
+
+    def rest(tolerance: float) -> float | None:
+        results = (entropic_cost(*clouds, tolerance) for clouds in [(a, b), (a, a), (b, b)])
+        values, converged = jax.device_get([*zip(*results, strict=True)])
+        value = float(values[0]) - (float(values[1]) + float(values[2])) / 2
+        return value * blur**2 / epsilon if all(converged) else None
+
+    rounding = 1e-6 * (widest + blur * np.log(len(x) * len(y)))
+    value = rest(1e-3) if rounding < 0.1 * blur else None
+    if value is None or rounding > 1e-3 * (value + shift):
+        with in_float64():
+            value = rest(1e-3 * min(widest / blur / 100, 1))
+    if value is None:
         raise SolverError("Sinkhorn did not converge: raise epsilon, or use rf.wasserstein")
-    value = float(values[0] - (values[1] + values[2]) / 2)
-    return value * epsilon + float(np.square(x.mean(axis=0) - y.mean(axis=0)).sum())
+    return value + shift
 
 
 def quantile_map(x: ArrayLike, y: ArrayLike) -> Callable[[ArrayLike], np.ndarray]:

@@ -3,21 +3,32 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rectified.alignment import Layout
 from rectified.conditions import as_conditions
 from rectified.devices import Array, Scalar, as_array, is_traced, namespace, split_rows
 from rectified.errors import InputError, SolverError
-from rectified.keys import Key
+from rectified.keys import Key, as_key, words_of
 from rectified.options import Pairing
 from rectified.ot import assignment
-from rectified.ot.costs import Problem, dense_costs, near_origin, pose, relative_cost, same_class
+from rectified.ot.costs import (
+    Problem,
+    dense_costs,
+    in_one_order,
+    near_origin,
+    pose,
+    relative_cost,
+    same_class,
+)
 from rectified.pairs import PairInfo, Pairs, take
 from rectified.shapes import require_shape
+from rectified.tensors import is_tensor
 
 
 class Matching(NamedTuple):
@@ -94,7 +105,7 @@ class Sinkhorn:
 
     Attributes:
         epsilon: The regularisation, as a share of the cost's spread: its standard deviation once
-            terms that depend on one point alone are removed.
+            terms that depend on one point alone are removed, and without far outliers.
         tolerance: The L1 error of the marginals at which to stop.
         max_iterations: A plan that needs more has failed.
         tau_source: Below 1, source points may lose mass, and are drawn in proportion to what they
@@ -118,7 +129,7 @@ class Sinkhorn:
         from rectified.ot import sinkhorn  # ott is slow to import
 
         n, taus = problem.n, (self.tau_source, self.tau_target)
-        costs = dense_costs(problem, balanced=taus == (1, 1))
+        costs = dense_costs(problem, balanced=taus == (1, 1), pulled=True)
         costs = jnp.where(same_class(problem), costs, jnp.inf)
         settings = self.epsilon, self.tolerance, self.max_iterations
         if taus == (1, 1):
@@ -170,7 +181,7 @@ def _checked(matcher: Matcher, key: Key, problem: Problem) -> Matching:
     """Call a matcher while tracing. What a user's returns is checked, and its cost measured."""
     if not callable(matcher) or isinstance(matcher, type):
         raise InputError(f"a matcher is a function (key, problem) -> Matching, not {matcher!r}")
-    found, n = matcher(key, problem), problem.n
+    found, n = matcher(as_key(key), problem), problem.n
     if type(matcher) in (Exact, Sinkhorn, Independent):
         return found
     name = f"the matcher {_name(matcher)}"
@@ -242,7 +253,7 @@ def gather(matching: Matching, x0: Array, x1: Array, cond: Any) -> Pairs:
 
 
 def pair(
-    key: Key,
+    key: Key | int,
     x0: Any,
     x1: Any,
     *,
@@ -257,8 +268,8 @@ def pair(
     points. A failure raises an error when eager, and sets `info.ok` to False when traced.
 
     Args:
-        key: For matchers that draw at random.
-        x0: Source points, shape `(n, ...)`.
+        key: For matchers that draw at random. An integer serves too.
+        x0: Source points, shape `(n, ...)`. PyTorch tensors come back as such, on their device.
         x1: Target points of the same shape.
         cond: Any pytree of arrays with a row for each point of `x1`. Labels are paired within
             their class, and float conditions enter the cost; `Cost.match_on` changes that.
@@ -267,15 +278,22 @@ def pair(
         matcher: `Exact()`, `Sinkhorn()`, `Independent()`, or a `Matcher` of your own.
         cost: An ott `CostFn`, an `(n, n)` matrix or a `Cost`. The default is the squared distance.
     """
-    x0, x1 = as_array(x0), as_array(x1)
+    x0, x1 = (x if is_tensor(x) else as_array(x) for x in in_one_order(x0, x1))
+    if x0.ndim and x1.ndim and len(x0) != len(x1):
+        raise InputError(f"cannot pair shape {tuple(x0.shape)} with shape {tuple(x1.shape)}")
+    if source_cond is not None:
+        if cond is None:
+            raise InputError("source_cond needs the target's cond to be matched with")
+        source_cond = Layout.of(cond).aligned(source_cond, len(x0), "source_cond")
     if cond is not None:
-        cond = as_conditions(cond, len(x1))
-    elif source_cond is not None:
-        raise InputError("source_cond needs the target's cond to be matched with")
-    source_cond = cond if source_cond is None else as_conditions(source_cond, len(x0))
+        cond = as_conditions(cond, len(x1), keep_tensors=True)
+    source_cond = cond if source_cond is None else source_cond
     problem = pose(x0, x1, cost, source_cond, cond)
-    if is_traced((key, problem)):
-        matching = _checked(matcher, key, jax.lax.stop_gradient(jax.tree.map(jnp.asarray, problem)))
+    keys: list[Any] = [words_of(key) if isinstance(key, Integral) else key]
+    if is_traced((keys, problem)):
+        matching = _checked(
+            matcher, keys[0], jax.lax.stop_gradient(jax.tree.map(jnp.asarray, problem))
+        )
     else:
-        (matching,) = match(matcher, [key], [problem])
+        (matching,) = match(matcher, keys, [problem])
     return gather(matching, x0, x1, cond), matching.info

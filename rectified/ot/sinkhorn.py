@@ -1,7 +1,7 @@
 """Entropic plans from ott's Sinkhorn solver, and draws from their rows."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,11 @@ from rectified.keys import Key
 _STAGE = 40  # iterations between two rebuilds of the kernel
 _CHECK_EVERY = 5
 _MOMENTUM = 1.6
-_SPAN = 150  # epsilons that the potentials may cover in the first stage
+_DIRECT_SPAN = 150  # epsilons that the potentials may cover if there is to be only one epsilon
+_FIRST_SPAN = 30  # and else, of the first: with more, heavy tails overflow in the later stages
+_ROUGH = 1e-2  # the error at which a stage with a larger epsilon ends
 _SHARPEN = 4
+_EXTREME = 1e16  # a scaling waits here for the next stage, so that no product overflows
 
 
 class Plan(NamedTuple):
@@ -36,6 +39,24 @@ class _FixedKernel(Geometry):
     def apply_kernel(self, vec: jax.Array, eps: float | None = None, axis: int = 0) -> jax.Array:
         operands = (self._kernel_matrix, vec) if axis == 1 else (vec, self._kernel_matrix)
         return jnp.matmul(*operands, precision="highest")
+
+
+@jax.tree_util.register_pytree_node_class
+class _DampedSinkhorn(Sinkhorn):
+    """With less momentum for a point that lacks much of its mass.
+
+    The full one overshoots more and more for a point that has no close rival, as in heavy tails.
+    """
+
+    def kernel_step(self, ot_prob: LinearProblem, state: Any, iteration: int) -> Any:
+        def pushed(old: jax.Array, other: jax.Array, marginal: jax.Array, axis: int) -> jax.Array:
+            new = ot_prob.geom.update_scaling(other, marginal, iteration, axis)
+            step = jnp.log(new) - jnp.log(old)
+            further = (self.momentum.value - 1) * step / (1 + jnp.maximum(step, 0))
+            return (new * jnp.exp(further)).clip(1 / _EXTREME, _EXTREME)
+
+        v = pushed(state.gv, state.fu, ot_prob.b, 0)
+        return state.set(potentials=(pushed(state.fu, v, ot_prob.a, 1), v))
 
 
 class _Stage(NamedTuple):
@@ -59,9 +80,10 @@ def balanced_plan(costs: jax.Array, epsilon: float, tolerance: float, max_iterat
     def advance(stage: _Stage) -> _Stage:
         f, g, blur, momentum, _, iterations = stage
         kernel = jnp.exp((f[:, None] + g - costs) / blur)
-        out = Sinkhorn(
+        out = _DampedSinkhorn(
             lse_mode=False,
-            threshold=tolerance / 2,  # ott checks one marginal, and momentum leaves both inexact
+            # ott checks one marginal, and momentum leaves both inexact.
+            threshold=jnp.where(blur > epsilon, _ROUGH, tolerance / 2),
             inner_iterations=_CHECK_EVERY,
             max_iterations=length,
             momentum=Momentum(value=momentum),
@@ -87,7 +109,8 @@ def balanced_plan(costs: jax.Array, epsilon: float, tolerance: float, max_iterat
 
     f = costs.min(axis=1)
     g = (costs - f[:, None]).min(axis=0)
-    blur = jnp.maximum(jnp.maximum(jnp.ptp(f), jnp.ptp(g)) / _SPAN, epsilon)
+    span = jnp.maximum(jnp.ptp(f), jnp.ptp(g))
+    blur = jnp.where(span > _DIRECT_SPAN * epsilon, span / _FIRST_SPAN, epsilon)
     start = _Stage(f, g, blur, jnp.array(_MOMENTUM), jnp.array(2.0, f.dtype), jnp.array(0))
     f, g, blur, _, error, _ = jax.lax.while_loop(unfinished, advance, start)
     return Plan(jnp.exp((f[:, None] + g - costs) / blur), f, g, error)
@@ -101,11 +124,11 @@ def _log_iteration(costs: jax.Array, g: jax.Array, epsilon: Array) -> tuple[jax.
 
 
 @jax.jit
-def entropic_cost(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+def entropic_cost(x: jax.Array, y: jax.Array, tolerance: float) -> tuple[jax.Array, jax.Array]:
     """The least mean squared distance plus KL from independence, and whether it converged."""
     costs = (x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * jnp.matmul(x, y.T, precision="highest")
-    _, f, g, error = balanced_plan(costs, 1.0, 1e-3, 20_000)
-    return f.mean() + g.mean() + math.log(costs.size), error <= 1e-3
+    _, f, g, error = balanced_plan(costs, 1.0, tolerance, 20_000)
+    return f.mean() + g.mean() + math.log(costs.size), error <= tolerance
 
 
 def unbalanced_plan(

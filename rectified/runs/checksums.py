@@ -18,11 +18,6 @@ def of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def of_json(value: Any) -> str:
-    """A checksum of a value, however its JSON was laid out."""
-    return digest_json(value)
-
-
 def signed(record: dict[str, Any]) -> dict[str, Any]:
     """`record` with a checksum of its other entries."""
     record = json.loads(json.dumps(record))

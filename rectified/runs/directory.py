@@ -26,7 +26,7 @@ from rectified.data.distributions import (
 from rectified.data.labels import ClassNames
 from rectified.data.picking import pick, picked_columns
 from rectified.data.toys import EightGaussians, Moons, SCurve
-from rectified.data.writing import writing
+from rectified.data.writing import entries, writing
 from rectified.errors import InputError, RunError
 from rectified.evidence.evaluation import evaluate_floor, evaluate_flow
 from rectified.evidence.held_out import HeldOut
@@ -37,6 +37,8 @@ from rectified.flows.moments import Stretch
 from rectified.flows.ties import Ties
 from rectified.flows.times import Grid
 from rectified.flows.warp import Warp
+from rectified.identity.descriptions import describe
+from rectified.memory import digest_json
 from rectified.nets.catalogue import build_network, describe_network
 from rectified.nets.conditioning import expect_origins
 from rectified.nets.foreign import as_module
@@ -45,10 +47,8 @@ from rectified.nets.start import GaussianStart
 from rectified.objectives.distillation import Distillation
 from rectified.pairs import Draw, take
 from rectified.runs import checksums
-from rectified.runs.descriptions import describe
 from rectified.runs.fingerprints import outline, require_same_model
 from rectified.runs.log import Log
-from rectified.runs.overwriting import entries
 from rectified.runs.storage import (
     load_checkpoint,
     load_data,
@@ -106,7 +106,7 @@ class Directory:
 
     def owner(self, *place: Any) -> str | None:
         """What ties a checkpoint to its `place` in this very run, if the run has checksums."""
-        return checksums.of_json([self._identity, place]) if "checksum" in self.manifest else None
+        return digest_json([self._identity, place]) if "checksum" in self.manifest else None
 
     @property
     def log(self) -> Log:

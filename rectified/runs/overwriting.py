@@ -18,13 +18,6 @@ _PARTS = {
     *("run.json", "data.npz", "potentials.npz", "metrics.jsonl", _INPUTS),
     *("rounds", "progress", "pairs"),
 }
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".directory", ".ipynb_checkpoints"}
-
-
-def entries(folder: Path) -> set[str]:
-    """The names in a folder, but for those that file managers and file systems leave there."""
-    names = {entry.name for entry in folder.glob("*") if not entry.name.startswith("._")}
-    return names - _LITTER - {"lost+found"}
 
 
 def _is_run_part(path: Path) -> bool:

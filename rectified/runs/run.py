@@ -18,13 +18,13 @@ from filelock import FileLock, Timeout
 from rectified import hosts
 from rectified.couplings.renewal import Generated
 from rectified.couplings.semidiscrete import Potentials, SemidiscreteCoupling
-from rectified.data.writing import writing
+from rectified.data.writing import entries, writing
 from rectified.errors import RunError
 from rectified.flows.flow import Flow
 from rectified.identity.changes import first_difference
 from rectified.memory import require_room
 from rectified.runs.directory import FORMAT, Directory
-from rectified.runs.overwriting import entries, forget_training_files
+from rectified.runs.overwriting import forget_training_files
 from rectified.runs.pool import Pool
 from rectified.runs.progress import Progress
 from rectified.runs.storage import load_data, save_data

@@ -1,0 +1,51 @@
+"""Real clouds for the benchmarks of exact transport. The solver was tuned on none of them.
+
+The photographs come with scikit-learn. The cells are read from a folder that holds:
+
+- `embryoid-body/cells.npy` and `times.npy`: Moon et al. 2019 in five principal components, from
+  github.com/BasisResearch/wasserstein-residuals, `data/RNA_PCA_5`.
+- `cite-seq/day-2.npy`, `day-3.npy`, `day-4.npy` and `day-7.npy`: the Open Problems competition in
+  fifty, from github.com/ngushchin/LightSB, `data/full_cite_pcas_50_day_*.npy`.
+"""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+from sklearn.datasets import load_sample_images
+
+Clouds = tuple[np.ndarray, np.ndarray]
+
+
+def cells(folder: Path, n: int, m: int, d: int, seed: int = 0) -> Clouds:
+    """`n` earlier and `m` later cells: embryoid body up to five dimensions, and else CITE-seq."""
+    if d <= 5:
+        times = np.load(folder / "embryoid-body" / "times.npy")
+        in_time = np.load(folder / "embryoid-body" / "cells.npy")[times.argsort(kind="stable")]
+    else:
+        in_time = np.vstack([np.load(folder / "cite-seq" / f"day-{k}.npy") for k in (2, 3, 4, 7)])
+    earlier, later = np.split(in_time[:, :d].astype(float), [len(in_time) * 3 // 5])
+    generator = np.random.default_rng([seed, n, d])
+    return generator.choice(earlier, n, replace=False), generator.choice(later, m, replace=False)
+
+
+@cache
+def _colours(zoom: int) -> list[np.ndarray]:
+    photographs = (image.astype(float) for image in load_sample_images().images)
+    return [
+        np.stack([ndimage.zoom(plane, zoom).ravel() for plane in image.transpose(2, 0, 1)], axis=1)
+        if zoom > 1
+        else image.reshape(-1, 3)
+        for image in photographs
+    ]
+
+
+def pixels(n: int, seed: int = 0, *, distinct: bool = False) -> Clouds:
+    """The colours of `n` pixels of a temple and of a flower.
+
+    For `distinct` ones the pictures are enlarged twice, in floats, which gives 1.09 million each.
+    """
+    generator = np.random.default_rng([seed, n])
+    x, y = (generator.choice(colours, n, replace=False) for colours in _colours(1 + distinct))
+    return x, y

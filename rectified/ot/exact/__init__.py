@@ -1,0 +1,1 @@
+"""The exact solver. `transport.py` tells how its parts work together."""

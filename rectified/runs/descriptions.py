@@ -1,3 +1,0 @@
-"""Any setting as JSON."""
-
-from rectified.identity.descriptions import describe as describe
