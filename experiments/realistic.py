@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
 from sklearn.datasets import load_sample_images
 
 Clouds = tuple[np.ndarray, np.ndarray]
@@ -31,21 +30,15 @@ def cells(folder: Path, n: int, m: int, d: int, seed: int = 0) -> Clouds:
 
 
 @cache
-def _colours(zoom: int) -> list[np.ndarray]:
-    photographs = (image.astype(float) for image in load_sample_images().images)
-    return [
-        np.stack([ndimage.zoom(plane, zoom).ravel() for plane in image.transpose(2, 0, 1)], axis=1)
-        if zoom > 1
-        else image.reshape(-1, 3)
-        for image in photographs
-    ]
+def _colours() -> list[np.ndarray]:
+    return [image.reshape(-1, 3).astype(float) for image in load_sample_images().images]
 
 
 def pixels(n: int, seed: int = 0, *, distinct: bool = False) -> Clouds:
-    """The colours of `n` pixels of a temple and of a flower.
+    """The colours of `n` of the 273,280 pixels of a temple, and of a flower.
 
-    For `distinct` ones the pictures are enlarged twice, in floats, which gives 1.09 million each.
+    `distinct` ones are drawn with replacement, and spread evenly over their 8-bit bins.
     """
     generator = np.random.default_rng([seed, n])
-    x, y = (generator.choice(colours, n, replace=False) for colours in _colours(1 + distinct))
-    return x, y
+    x, y = (generator.choice(colours, n, replace=distinct) for colours in _colours())
+    return (x + generator.random(x.shape), y + generator.random(y.shape)) if distinct else (x, y)

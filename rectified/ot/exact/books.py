@@ -1,4 +1,4 @@
-"""What the auction for masses keeps track of. Costs, prices and bids are whole numbers of ticks."""
+"""What the auction for masses keeps track of. Costs, prices and bids are whole numbers."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ import numpy as np
 # Mass that a row has placed with a column. A column's holdings form a heap by `key`, which is the
 # bid as it was when the holding took its place there.
 HOLDING = np.dtype(
-    [(name, np.int64) for name in ("key", "bid", "mass")]
-    + [(name, np.int32) for name in ("row", "column", "arc", "cost", "left", "right", "sibling")],
+    [(name, np.int64) for name in ("key", "bid", "mass", "cost")]
+    + [(name, np.int32) for name in ("row", "column", "arc", "left", "right", "sibling")],
     align=True,
 )
 
@@ -20,6 +20,7 @@ class Arcs(NamedTuple):
     by_row: np.ndarray
     column_starts: np.ndarray
     by_column: np.ndarray
+    steps: np.ndarray  # each row's tick
 
 
 class Books(NamedTuple):

@@ -41,15 +41,15 @@ class Cloud(NamedTuple):
 
 def solve(x: Cloud, y: Cloud, p: float) -> Standing:
     """The optimum for the cost `|x - y|^p`. It is fastest if `x` has no fewer points than `y`."""
-    return rounds.solve(*_start(x, y, p))
+    return rounds.solve(*_start(x, y, p, len(x.points)))
 
 
-def _start(x: Cloud, y: Cloud, p: float) -> tuple[Scan, Standing]:
+def _start(x: Cloud, y: Cloud, p: float, finest: int) -> tuple[Scan, Standing]:
     if len(x.points) <= _SMALL:
         plan, prices = in_order(x.masses, y.masses), np.zeros(len(y.points))
     else:
         x_pools, y_pools = x.pooled(), y.pooled()
-        coarse, _ = rounds.approach(*_start(x_pools, y_pools, p), is_final=False)
+        coarse, _ = rounds.approach(*_start(x_pools, y_pools, p, finest), finest)
         plan = coarse.plan.renamed(x_pools.boxes.order, y_pools.boxes.order)
         plan = shared_out(plan, x.masses, y.masses)
         # Each column gets the highest price at which some pool of rows still wants it.

@@ -18,25 +18,27 @@ from rectified.ot.exact.repricing import reprice
 from rectified.ot.exact.shortlists import Shortlists
 from rectified.ot.exact.standing import Standing
 
-_DEAREST = float(1 << 30)  # ticks
-_FAR = 1 << 31
+_DEAREST = float(1 << 50)  # units, so that sums do not overflow
 _LEAD = 8  # ticks. A greater lead would shut others out of a column that the row cannot fill
 _BID_ARCS = 8  # a bid takes as long as reading this many more arcs
 _PATIENCE = 2  # bids for each row before all prices are raised
+_MOST_CYCLES = 300  # of bidding and repricing. Mass that is still unplaced then may go anywhere
 _WORK = 1 << 25  # arcs to read before Python gets to see a signal
 _LONG = 128  # a row with more arcs reads only as far as the first that is as good as before
 
 
-def run_phase(now: Standing, tick: float, spare: int, cycles: int) -> tuple[Entries, np.ndarray]:
+def run_phase(now: Standing, ticks: np.ndarray, spare: int) -> tuple[Entries, np.ndarray]:
     """A plan and prices under which rows pay at most two ticks over their best listed offer.
 
     Args:
         now: The start. Its plan's pairs count as listed, so that all mass can be placed.
-        tick: The least raise of a price.
+        ticks: For each row, the least by which it raises a price.
         spare: This much mass may go anywhere. It would search the longest.
-        cycles: So may whatever is unplaced after bidding and repricing this often.
     """
-    arcs, fields = _open((*now.lists,), (*now.plan,), now.slack, now.prices, tick)
+    unit = ticks.min()
+    steps = np.rint(ticks / unit).astype(np.int64)
+    arcs, fields = _open((*now.lists,), (*now.plan,), now.slack, now.prices, unit, steps)
+    cycles = _MOST_CYCLES
     while cycles:
         cycles = _trade(arcs, fields, spare, cycles)
     books = Books(*fields)
@@ -46,9 +48,8 @@ def run_phase(now: Standing, tick: float, spare: int, cycles: int) -> tuple[Entr
         np.concatenate(pair, dtype=np.int64) for pair in zip(*parts, strict=True)
     )
     kept = masses > 0
-    return Entries(
-        rows[kept], columns[kept], masses[kept]
-    ).sorted(), now.prices + tick * books.prices
+    plan = Entries(rows[kept], columns[kept], masses[kept]).sorted()
+    return plan, now.prices + unit * books.prices
 
 
 @compiled
@@ -57,23 +58,24 @@ def _open(
     plan: tuple[Any, ...],
     slack: np.ndarray,
     prices: np.ndarray,
-    tick: float,
+    unit: float,
+    steps: np.ndarray,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     lists, (rows, columns, masses) = Shortlists(*fields), plan
     n, m, most = len(lists.best), len(prices), len(lists.columns) + len(rows) + 1
     starts, column_starts = np.zeros(n + 1, np.int64), np.zeros(m + 2, np.int64)
-    by_row, by_column = np.empty((most, 2), np.int32), np.empty((most, 2), np.int32)
+    by_row, by_column = np.empty((most, 2), np.int64), np.empty((most, 2), np.int64)
     listed_by, planned = np.full(m, -1, np.int64), np.empty(len(rows), np.int64)
     count = entry = 0
     for i in range(n):
         while entry < len(rows) and rows[entry] == i:
-            by_row[count, 0], by_row[count, 1] = columns[entry], min(slack[entry] / tick, _DEAREST)
+            by_row[count, 0], by_row[count, 1] = columns[entry], min(slack[entry] / unit, _DEAREST)
             listed_by[columns[entry]], planned[entry] = i, count
             count, entry = count + 1, entry + 1
         for slot in range(uintp(lists.starts[i]), uintp(lists.stops[i])):
             j = uintp(lists.columns[slot])
-            ticks = (lists.costs[slot] + prices[j] - lists.best[i]) * (1 / tick)
-            by_row[uintp(count), 0], by_row[uintp(count), 1] = j, min(ticks, _DEAREST)
+            units = (lists.costs[slot] + prices[j] - lists.best[i]) * (1 / unit)
+            by_row[uintp(count), 0], by_row[uintp(count), 1] = j, min(units, _DEAREST)
             count += listed_by[j] != i
         starts[i + 1] = count
     for arc in range(count):
@@ -85,7 +87,7 @@ def _open(
             place = uintp(column_starts[uintp(by_row[own, 0] + 1)])
             by_column[place, 0], by_column[place, 1] = i, by_row[own, 1]
             column_starts[uintp(by_row[own, 0] + 1)] += 1
-    arc_fields = (starts, by_row[:count], column_starts, by_column)
+    arc_fields = (starts, by_row[:count], column_starts, by_column, steps)
     book_fields = (
         np.zeros(m, np.int64),
         np.zeros(m, np.int64),
@@ -101,8 +103,9 @@ def _open(
     arcs, books = Arcs(*arc_fields), Books(*book_fields)
     books.counts[2] = -1
     for k in range(len(rows)):
-        if by_row[planned[k], 1] <= 1:
-            _hold(arcs, books, rows[k], planned[k], masses[k], 1 - by_row[planned[k], 1])
+        bid = steps[rows[k]] - by_row[planned[k], 1]
+        if bid >= 0:
+            _hold(arcs, books, rows[k], planned[k], masses[k], bid)
         else:
             _take_back(books, rows[k], masses[k])
             books.room[columns[k]] += masses[k]
@@ -176,24 +179,22 @@ def _turn_away(books: Books, j: int) -> None:
 
 @inlined
 def _choose(arcs: Arcs, books: Books, i: int) -> tuple[int, int, int]:
-    """The row's best arc, its lead over the second best, and how many arcs were read for that."""
-    first, by_row, level = arcs.starts[uintp(i)], arcs.by_row, books.levels[uintp(i)]
+    """The row's best arc, what it adds to the price there, and how many arcs it read for that."""
+    first, by_row, step = arcs.starts[uintp(i)], arcs.by_row, arcs.steps[uintp(i)]
     count = arcs.starts[uintp(i + 1)] - first
     for read in range(count if count > _LONG else 0):
         arc = first + books.cursors[i]
-        if by_row[arc, 1] + books.prices[by_row[arc, 0]] == level:
-            return arc, 0, read
+        behind = by_row[arc, 1] + books.prices[by_row[arc, 0]] - books.levels[i]
+        if 2 * behind <= step:
+            return arc, step - behind, read
         books.cursors[i] = books.cursors[i] + 1 if books.cursors[i] + 1 < count else 0
-    # With the arc in an offer's low bits, `min` finds both, and there is no branch to mispredict.
-    while True:
-        best = second = 1 << 62
-        for k in range(count):
-            offer = by_row[uintp(first + k), 1] + books.prices[uintp(by_row[uintp(first + k), 0])]
-            offer = min(offer - level, _FAR) << 30 | k
-            best, second = min(best, offer), min(second, max(best, offer))
-        books.levels[uintp(i)] = level = level + (best >> 30)
-        if best >> 30 < _FAR:
-            return first + (best & (1 << 30) - 1), min((second >> 30) - (best >> 30), _LEAD), count
+    best, second, chosen = 1 << 62, 1 << 62, first
+    for k in range(first, first + count):
+        offer = by_row[uintp(k), 1] + books.prices[uintp(by_row[uintp(k), 0])]
+        chosen ^= (chosen ^ k) & offer - best >> 63  # `k` if it is better, with no branch
+        best, second = min(best, offer), min(second, max(best, offer))
+    books.levels[uintp(i)] = best
+    return chosen, min(second - best, _LEAD * step) + step, count
 
 
 @kernel
@@ -201,11 +202,11 @@ def _bid(arcs: Arcs, books: Books, work: int) -> None:
     while books.counts[0] < books.counts[1] and work > 0:
         i = intp(books.queue[uintp(books.counts[0] & len(books.queue) - 1)])
         books.counts[0] += 1
-        arc, lead, read = _choose(arcs, books, i)
+        arc, raised, read = _choose(arcs, books, i)
         work -= read + _BID_ARCS
         j = uintp(arcs.by_row[uintp(arc), 0])
         mass, books.unplaced[uintp(i)] = books.unplaced[uintp(i)], 0
-        _hold(arcs, books, i, arc, mass, books.prices[j] + lead + 1)
+        _hold(arcs, books, i, arc, mass, books.prices[j] + raised)
         books.room[j] -= mass
         if books.room[j] <= 0:
             _turn_away(books, j)

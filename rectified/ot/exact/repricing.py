@@ -12,8 +12,8 @@ from rectified.ot.exact import heap
 from rectified.ot.exact.books import Arcs, Books
 from rectified.ot.exact.compiling import compiled, inlined, kernel
 
-_NEVER = 1 << 61
-_NEAR = 256
+_NEVER = 1 << 62
+_NEAR = 1024
 
 
 class _Frontier(NamedTuple):
@@ -42,7 +42,7 @@ def reprice(arcs: Arcs, books: Books) -> None:
         if own.mass:
             i, offer = uintp(own.row), own.cost + books.prices[uintp(own.column)]
             own.sibling, firsts[i] = firsts[i], place
-            books.levels[i] = max(books.levels[i], offer - 1)
+            books.levels[i] = max(books.levels[i], offer - arcs.steps[i])
     farthest = _search(arcs, books, firsts, frontier)
     for j in range(m):
         books.prices[j] += min(frontier.distances[j], farthest)
@@ -50,7 +50,7 @@ def reprice(arcs: Arcs, books: Books) -> None:
         books.levels[row] += min(frontier.distances[m + row], farthest)
     for place in range(len(holdings)):
         own = holdings[place]
-        own.bid = max(own.bid, books.levels[uintp(own.row)] + 1 - own.cost)
+        own.bid = max(own.bid, books.levels[uintp(own.row)] + arcs.steps[uintp(own.row)] - own.cost)
 
 
 @inlined
@@ -104,7 +104,7 @@ def _search(arcs: Arcs, books: Books, firsts: np.ndarray, frontier: _Frontier) -
         waiting, place = waiting - (books.unplaced[row] > 0), firsts[row]
         while place >= 0:
             own = books.holdings[uintp(place)]
-            rise = levels[row] + now + 1 - own.cost - prices[uintp(own.column)]
+            rise = levels[row] + now + arcs.steps[row] - own.cost - prices[uintp(own.column)]
             linked, far = _reach(frontier, np.int64(own.column), rise, now, linked, far)
             place = own.sibling
     return now

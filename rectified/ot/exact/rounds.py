@@ -6,6 +6,7 @@ import numpy as np
 
 from rectified.errors import SolverError
 from rectified.ot.exact import market, simplex
+from rectified.ot.exact.detours import with_detours
 from rectified.ot.exact.progress import report
 from rectified.ot.exact.standing import Scan, Standing, survey
 
@@ -16,51 +17,60 @@ _FIRST_TICK = 0.1
 _LAST_TICK = 2.0  # over the root of the number of points: a pivot takes longer the more there are
 _COARSE_TICK = 0.015
 _SHRINK = 7.0
+_DENSER, _DENSEST = 4, 64
 _ATTEMPTS = 6
-_CYCLES, _LAST_CYCLES = 15, 200  # a phase that needs more is better off with new shortlists
-_VERY_MANY = 100_000
+_MANY, _VERY_MANY = 10_000, 100_000  # rows
 _MOST_ROUNDS = 1000
 
 
 def solve(scan: Scan, start: Standing) -> Standing:
     """The optimum."""
-    near, tick = approach(scan, start, is_final=True)
+    near, tick = approach(scan, start, len(start.lists.best))
     return finish(scan, near, REACH * tick)
 
 
-def approach(scan: Scan, now: Standing, *, is_final: bool) -> tuple[Standing, float]:
+def approach(scan: Scan, now: Standing, finest: int) -> tuple[Standing, float]:
     """Auction with ever smaller ticks, until the simplex method is faster. Returns the last tick.
 
-    A level that is not final only has to give the next one a start.
+    A level with fewer rows than the `finest` one only has to give the next a start.
     """
-    n, total, spread = len(now.lists.best), now.plan.masses.sum(), _spread(now)
-    shares = _shares(n + len(now.prices), is_final)
+    n, total, spreads = len(now.lists.best), now.plan.masses.sum(), _spreads(now)
+    shares, is_careful = _shares(n + len(now.prices), n == finest), finest > _MANY
     for phase, share in enumerate(shares, 1):
-        # What is left unplaced must stay below what one layer of points across the cloud carries.
-        spare = 0 if is_final and phase == len(shares) else int(total * math.sqrt(share / n))
-        for _ in range(_ATTEMPTS):
-            if (tick := share * spread) <= now.noise or now.is_optimal:
+        is_last = n == finest and phase == len(shares)
+        for attempt in range(_ATTEMPTS):
+            if (tick := share * spreads.max()) <= now.noise or now.is_optimal:
                 return now, max(tick, now.noise)
             report(f"auction among {n:,} points, phase {phase} of {len(shares)}")
-            plan, prices = market.run_phase(now, tick, spare, _CYCLES if spare else _LAST_CYCLES)
-            before, now = now, survey(scan, plan, prices)
-            for _ in range(_ATTEMPTS):
-                if _share_above(now, 10 * tick) < 0.05 or (eased := _eased(before, now)) is None:
-                    break
-                now = survey(scan, plan, eased)
-            lost = _share_above(now, 10 * tick)
-            spread = _spread(now) if lost > 0.3 and phase == 1 else spread
-            if _share_above(now, 3 * tick) > 0.05:  # the new lists alone would mislead as well
-                now = now._replace(lists=now.lists.joined(before.lists, len(prices)))
+            if is_careful:
+                now = now._replace(lists=with_detours(scan.ground, now, phase + 10 * attempt))
+            # Less than one layer of points across a round cloud may stay unplaced, to save time.
+            spare = 0 if is_careful or is_last else int(total * math.sqrt(share / n))
+            ticks = np.maximum(share * spreads, now.noise)
+            before, now = now, _run_phase(scan, now, ticks, spare)
+            lost = _share_above(now, 10 * ticks)
+            is_careful |= lost > 0.3
+            spreads = _spreads(now) if lost > 0.3 and phase == 1 else spreads
+            if _share_above(now, 3 * ticks) > 0.05:  # the new lists alone would mislead as well
+                now = now._replace(lists=now.lists.joined(before.lists, len(now.prices)))
             # Among very many points, a single stray pair costs the simplex method dearly.
-            has_strays = not spare and n > _VERY_MANY and now.slack.max() > 100 * tick
+            has_strays = is_last and n > _VERY_MANY and now.slack.max() > 100 * tick
             if lost <= 0.5 and not has_strays:
                 break
     return now, tick
 
 
-def _share_above(now: Standing, slack: float) -> float:
-    return now.plan.masses @ (now.slack > slack) / now.plan.masses.sum()
+def _run_phase(scan: Scan, before: Standing, ticks: np.ndarray, spare: int) -> Standing:
+    now = survey(scan, *market.run_phase(before, ticks, spare))
+    for _ in range(_ATTEMPTS):
+        if _share_above(now, 10 * ticks) < 0.05 or (eased := _eased(before, now)) is None:
+            break
+        now = survey(scan, now.plan, eased)
+    return now
+
+
+def _share_above(now: Standing, slack: np.ndarray) -> float:
+    return now.plan.masses @ (now.slack > slack[now.plan.rows]) / now.plan.masses.sum()
 
 
 def _eased(before: Standing, now: Standing) -> np.ndarray | None:
@@ -84,10 +94,13 @@ def _shares(points: int, is_final: bool) -> list[float]:
     return [*(_FIRST_TICK * (last / _FIRST_TICK) ** (k / steps) for k in range(steps)), last]
 
 
-def _spread(now: Standing) -> float:
-    n = len(now.lists.best)
-    ranges = now.lists.ranges(now.prices, np.arange(0, n, n // 128 + 1))
-    return float(np.sort(ranges)[len(ranges) // 2] or ranges.mean())
+def _spreads(now: Standing) -> np.ndarray:
+    """For each row, the typical range of a shortlist; or its own, where points are far denser."""
+    ranges = now.lists.ranges(now.prices)
+    few = np.sort(ranges[:: len(ranges) // 256 + 1])
+    typical = few[len(few) // 2] or few.mean()
+    least = max(_DENSER * few[len(few) // 100], typical / _DENSEST)
+    return (_DENSER * ranges).clip(least).clip(max=typical)
 
 
 def finish(scan: Scan, now: Standing, reach: float, enough: float = 0) -> Standing:
@@ -100,7 +113,11 @@ def finish(scan: Scan, now: Standing, reach: float, enough: float = 0) -> Standi
         if now.is_optimal or (enough and now.plan.masses @ now.slack < enough):
             return now
         report(f"simplex method, round {number + 1}")
-        known = now.lists.joined(known, len(now.prices)) if known else now.lists
+        known = (
+            with_detours(scan.ground, now, number).joined(known, len(now.prices))
+            if known
+            else now.lists
+        )
         plan, prices = simplex.optimise(known, now.plan, now.costs, now.prices, reach, now.noise)
         lists, is_complete = now.lists.repriced(now.prices, prices)
         if not is_complete or (now := Standing.of(scan.ground, plan, prices, lists)).is_swollen:

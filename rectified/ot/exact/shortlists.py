@@ -9,7 +9,7 @@ from rectified.ot.exact import heap
 from rectified.ot.exact.compiling import compiled, inlined
 
 LENGTH = 24  # for a row whose mass goes to a column or two
-_GROWTH = 4
+_LONGEST = 96  # once other lists have been joined to it
 
 
 class Shortlists(NamedTuple):
@@ -37,9 +37,9 @@ class Shortlists(NamedTuple):
         best, bounds, is_sure = _reprice((*self,), before, prices)
         return Shortlists(*self[:4], best, bounds), is_sure
 
-    def ranges(self, prices: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """How far the worst listed offer of each of these rows lies above its best."""
-        return _ranges((*self,), prices, rows)
+    def ranges(self, prices: np.ndarray) -> np.ndarray:
+        """How far the worst listed offer of each row lies above its best."""
+        return _ranges((*self,), prices)
 
     def joined(self, earlier: "Shortlists", columns: int) -> "Shortlists":
         """These lists, and then what `earlier` ones add to them, as far as there is room."""
@@ -89,18 +89,19 @@ def _join(new: tuple[Any, ...], old: tuple[Any, ...], m: int) -> tuple[np.ndarra
                 count += listed_by[j] != i
                 listed_by[j] = i
         starts[i + 1] = min(
-            count, starts[i] + _GROWTH * (both[0].starts[i + 1] - both[0].starts[i])
+            count, starts[i] + max(_LONGEST, 2 * (both[0].stops[i] - both[0].starts[i]))
         )
     return starts, starts[1:], columns[: starts[n]], costs[: starts[n]]
 
 
 @compiled
-def _ranges(fields: tuple[Any, ...], prices: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    lists, ranges = Shortlists(*fields), np.zeros(len(rows))
-    for k, i in enumerate(rows):
-        for slot in range(lists.starts[i], lists.stops[i]):
-            offer = lists.costs[slot] + prices[lists.columns[slot]]
-            ranges[k] = max(ranges[k], offer - lists.best[i])
+def _ranges(fields: tuple[Any, ...], prices: np.ndarray) -> np.ndarray:
+    lists = Shortlists(*fields)
+    ranges = np.zeros(len(lists.best))
+    for i in range(len(ranges)):
+        for slot in range(uintp(lists.starts[i]), uintp(lists.stops[i])):
+            offer = lists.costs[slot] + prices[uintp(lists.columns[slot])]
+            ranges[i] = max(ranges[i], offer - lists.best[i])
     return ranges
 
 
