@@ -18,7 +18,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 notebooks: $(READY)  ## Run the notebooks; add FLAGS=--inplace to store their pictures.
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --timeout 120 $(FLAGS) notebooks/*.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --timeout 300 $(FLAGS) notebooks/*.ipynb
 
 reference: $(READY)  ## Write docs/api from the docstrings.
 	$(BIN)/python docs/write_reference.py

@@ -1,6 +1,7 @@
 import re
 import runpy
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -39,6 +40,8 @@ def test_examples_run_and_links_lead_somewhere(page, rng, key, tmp_path, monkeyp
         np.save(name, x)
     names = {"rf": rf, "jax": jax, "np": np, "key": key, "a": a, "b": b}
     for language, example in EXAMPLE.findall(text):
+        if "import torch" in example and not find_spec("torch"):
+            continue
         if language == "python":
             exec(example, names)
         for command in re.findall(r"^rectified (.*)", example, re.MULTILINE):
