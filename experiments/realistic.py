@@ -37,8 +37,11 @@ def _colours() -> list[np.ndarray]:
 def pixels(n: int, seed: int = 0, *, distinct: bool = False) -> Clouds:
     """The colours of `n` of the 273,280 pixels of a temple, and of a flower.
 
-    `distinct` ones are drawn with replacement, and spread evenly over their 8-bit bins.
+    More than that are drawn with replacement. So are `distinct` ones, which are then spread evenly
+    over their 8-bit bins.
     """
     generator = np.random.default_rng([seed, n])
-    x, y = (generator.choice(colours, n, replace=distinct) for colours in _colours())
+    x, y = (
+        generator.choice(colours, n, replace=distinct or n > len(colours)) for colours in _colours()
+    )
     return (x + generator.random(x.shape), y + generator.random(y.shape)) if distinct else (x, y)

@@ -76,9 +76,9 @@ def photographs(_: Path) -> Rows:
     from peers import Peer
 
     yield ["solver", "pixels", "seconds"]
-    for peer in (Peer("POT", "reduced"), Peer("POT warm", "centred")):
+    for peer in (Peer("POT", "reduced"), Peer("POT warm", "reduced")):
         yield [str(peer), 6000, _timed(peer, *pixels(6000))[0]]
-    for n in (6000, 65_536, 273_280):
+    for n in (6000, 65_536, 273_280, 1_000_000):
         yield ["ours", n, _timed(rf.assign, *pixels(n))[0]]
 
 

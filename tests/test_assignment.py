@@ -165,11 +165,15 @@ def test_huge_penalty_does_not_swamp_the_costs(rng):
     np.testing.assert_array_equal(found.permutation, np.concatenate(apart))
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float16, jax.numpy.bfloat16, np.float32])
+@pytest.mark.parametrize(
+    "dtype", [np.uint8, np.int64, np.float16, jax.numpy.bfloat16, np.float32, ">f8", np.longdouble]
+)
 def test_every_dtype_pairs_alike(rng, dtype):
     x, y = rng.integers(256, size=(2, 64, 4, 4))
     found = rf.assign(x.astype(dtype), y.astype(float))
     np.testing.assert_array_equal(found.permutation, best_permutation(x, y))
+    costs = x[:16].reshape(16, 16)
+    assert rf.assign(cost=costs.astype(dtype)).cost == least_cost(costs)
 
 
 def test_other_costs(rng):

@@ -124,6 +124,27 @@ def test_the_same_weighted_cloud_is_no_distance_away(rng):
     assert rf.wasserstein(x, x[::-1], x_weights=weights, y_weights=weights[::-1]) == 0
 
 
+def test_tiny_weights_count_as_what_they_are():
+    assert rf.wasserstein([0, 1e10], [0], x_weights=[1, 1e-20]) == pytest.approx(1)
+    assert rf.wasserstein([0], [10, 0], 30, y_weights=[1e-40, 1]) == pytest.approx(10 ** (-1 / 3))
+    weights = np.array([0.13, 0.7, 0.31])
+    assert rf.wasserstein([0, 1, 10], [0, 1, 10], 10, x_weights=weights, y_weights=3 * weights) == 0
+
+
+def test_the_edges_of_float64(rng):
+    x = rng.normal(size=(6, 2))
+    assert rf.wasserstein([0.0], [5e307]) == 5e307
+    assert rf.optimal_plan(1e3 * x, 1e3 * x, p=300).cost == 0
+    for call, cause in [
+        (lambda: rf.wasserstein([1e300, 0], [1e300, 1e-20]), "float64 cannot hold"),
+        (lambda: rf.wasserstein(x, x, 1e9), "at most a million"),
+        (lambda: rf.c_transform(np.zeros(6), 1e3 * x, -1e3 * x, 90), "limited to"),
+        (lambda: rf.assign(1e200 * x, x), "overflow"),
+    ]:
+        with pytest.raises(rf.InputError, match=cause):
+            call()
+
+
 def test_named_columns_are_aligned(rng):
     frame = pd.DataFrame(rng.normal(size=(50, 2)) + np.array([0, 10]), columns=["a", "b"])
     swapped = frame[["b", "a"]]

@@ -155,6 +155,7 @@ def test_doubtful_tables_are_refused_with_the_cause(read, text, message):
         ('a\n0.5\n""\n1.5\n\n2.5\n\n', "no value .* 2 in all", [[0.5], [1.5], [2.5]]),
         ("3,5\n3,25\n1,5\n", "3,5, is read as .* decimal commas", [[3, 5], [3, 25], [1, 5]]),
         ("Results\n\n0\n0.5\n", "0 is read as data", [[0], [0.5]]),
+        ("Results\n0\n0.5\n", "0 is read as data", [[0], [0.5]]),
         ("0\n5\n2\n", "if it is a header", [[0], [5], [2]]),
         ("Results\nx\n0.5\n1.5\n", "'x' is read as a header", [[0.5], [1.5]]),
     ],

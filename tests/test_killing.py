@@ -4,6 +4,10 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
+import rectified as rf
+
 
 def test_a_killed_run_ends_with_the_same_bits():
     script = Path(__file__).parents[1] / "experiments" / "killing.py"
@@ -22,3 +26,16 @@ def test_sigterm_saves_first(tmp_path):
         process.terminate()
     assert process.returncode == -signal.SIGTERM
     assert (tmp_path / "progress" / "0" / str(100 * metrics.read_text().count("\n"))).is_dir()
+
+
+def test_a_second_signal_stops_at_once(tmp_path):
+    survived = []
+
+    def interrupt(record):
+        for number in (1, 2):
+            signal.raise_signal(signal.SIGINT)
+            survived.append(number)
+
+    with pytest.raises(KeyboardInterrupt):
+        rf.reflow(rf.Normal(2), rf.Moons(), steps=10, rounds=0, out=tmp_path, callback=interrupt)
+    assert survived == [1]

@@ -121,6 +121,9 @@ def test_precomputed_matrix(key, clouds):
     x, y = clouds
     pairs, _ = rf.pair(key, x, y, cost=squared_distances(x, -y))
     np.testing.assert_array_equal(pairs.x1, y[best_permutation(x, -y)])
+    others = np.where(np.eye(48), np.inf, squared_distances(x, y))
+    pairs, _ = rf.pair(key, x, y, cost=others, cond=y[:, 0])
+    assert (pairs.x1 != y).all()
 
 
 @pytest.mark.parametrize(("tails", "epsilon"), [(100, 0.2), (100, 0.01), (1.5, 0.05)])

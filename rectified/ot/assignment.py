@@ -59,8 +59,8 @@ def assign(
         x1: Points of the same shape. For other numbers of points, use `optimal_plan`.
         cost: Another cost: an ott `CostFn`, a `Cost`, or an `(n, m)` matrix that needs no points,
             and in which `inf` forbids a pair.
-        tolerance: The solver may stop once the gap is below this share of both the cost and the
-            saving. By default it goes on to float64's rounding.
+        tolerance: The gap may be this share of both the cost and the saving, which can spare a
+            block of points its last rounds. By default it is float64's rounding.
 
     It runs on the host, and under `jit` through a callback. Outside `jit` it returns NumPy arrays.
     """
@@ -102,9 +102,7 @@ def _solve_classes(problem: Problem, tolerance: float) -> Assignment:
     on_host: tuple[Any, ...] = problem  # NumPy arrays, and `None` for what is absent
     (x, y, matrix, x_labels, y_labels), n = on_host, problem.n
     if x_labels is None:
-        return (
-            _solve_points(x, y, tolerance) if matrix is None else _solve_matrix(matrix, tolerance)
-        )
+        return _solve_points(x, y, tolerance) if matrix is None else _solve_matrix(matrix)
     permutation, f, g, totals = np.empty(n, np.int64), np.empty(n), np.empty(n), np.zeros(3)
     targets = rows_by_class(y_labels)
     for label, rows in rows_by_class(x_labels).items():
@@ -114,7 +112,7 @@ def _solve_classes(problem: Problem, tolerance: float) -> Assignment:
         if matrix is None:
             part = _solve_points(x[rows], y[columns], tolerance)
         else:
-            part = _solve_matrix(matrix[np.ix_(rows, columns)], tolerance)
+            part = _solve_matrix(matrix[np.ix_(rows, columns)])
         permutation[rows], f[rows], g[columns] = columns[part.permutation], part.f, part.g
         totals += len(rows) / n * np.array([part.cost, part.gap, part.saving])
     return Assignment(permutation, totals[0], f, g, totals[1], totals[2], True)
@@ -123,32 +121,34 @@ def _solve_classes(problem: Problem, tolerance: float) -> Assignment:
 def _solve_points(x: np.ndarray, y: np.ndarray, tolerance: float) -> Assignment:
     points = centre(x, y)
     if not points.independent < np.inf:
-        raise InputError("cannot pair points that contain NaN or infinity")
+        raise InputError(
+            "cannot pair points that contain NaN or infinity, or whose squares overflow"
+        )
     found, unit = blocks.solve(points, tolerance)
     (cost, gap), f, g = found.cost_and_gap(), found.f, found.g
     if unit != 1:
-        cost, gap, f, g = cost * unit**2, gap * unit**2, f * unit**2, g * unit**2
+        cost, gap, f, g = cost * unit * unit, gap * unit * unit, f * unit * unit, g * unit * unit
     return Assignment(found.plan.columns, cost, f, g, gap, points.independent - cost, True)
 
 
-def _solve_matrix(matrix: np.ndarray, tolerance: float) -> Assignment:
+def _solve_matrix(matrix: np.ndarray) -> Assignment:
     (n, m), pairs = matrix.shape, min(matrix.shape)
     allowed = matrix if (largest := matrix.max()) < np.inf else matrix[matrix < np.inf]
     largest = largest if allowed is matrix else allowed.max(initial=0)
-    found = matrices.solve(matrix if n <= m else matrix.T, largest, tolerance)
+    found = matrices.solve(matrix if n <= m else matrix.T, largest)
     (rows, columns), costs = (side[:pairs] for side in found.plan[:2]), found.costs[:pairs]
     # The row that takes the spare columns hands its potential on to the others.
     spare = np.array([found.f[pairs:].sum()])
-    f, g = (
-        at_most(found.f[:pairs], -spare),
-        np.minimum(at_most(found.g, spare), 0 if n != m else np.inf),
+    f, g = at_most(found.f[:pairs], -spare), at_most(found.g, spare)
+    g = g if n == m else g.clip(max=0)
+    cost, gap = (
+        (costs / pairs).sum(),
+        max((costs - f - g[columns]).sum() - np.delete(g, columns).sum(), 0),
     )
-    cost, gap = costs.mean(), max((costs - f - g[columns]).sum() - np.delete(g, columns).sum(), 0)
     if n > m:
         rows, columns, f, g = columns, rows, g, f
     permutation = np.full(n, -1)
     permutation[rows] = columns
-    independent = (allowed @ np.full(allowed.shape[-1], 1 / allowed.size, allowed.dtype)).sum(
-        dtype=float
-    )
+    shares = np.full(allowed.shape[-1], 1 / allowed.size, allowed.dtype)  # a sum could overflow
+    independent = (allowed @ shares).sum(dtype=float)
     return Assignment(permutation, cost, f, g, gap / pairs, independent - cost, True)

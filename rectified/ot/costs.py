@@ -117,7 +117,7 @@ def flat_points(x: Any) -> Array:
     x = x if isinstance(x, jax.core.Tracer) else np.asarray(untensored(x))
     if x.ndim == 0 or x.size == 0 or x.dtype.kind not in "biufV":
         raise InputError(f"expected a batch of real points, not {x.dtype} of shape {x.shape}")
-    if x.dtype.kind != "f" or x.dtype.itemsize < 4:
+    if x.dtype not in (np.float32, np.float64):  # in the machine's own byte order
         x = x.astype(float if x.dtype.itemsize >= 4 else np.float32)
     return x.reshape(len(x), -1)
 
@@ -225,7 +225,8 @@ def _with_conditions(problem: Problem, cond0: Any, cond1: Any, weight: float) ->
         size = joint_radius(x, y)
         return problem._replace(x=xp.hstack([x, size * a]), y=xp.hstack([y, size * b]))
     distances = ((a[:, None] - b[None]) ** 2).sum(axis=-1)
-    return problem._replace(matrix=matrix + 0.5 * _deviation(*_doubly_centred(matrix)) * distances)
+    allowed = xp.where(matrix == np.inf, xp.where(matrix == np.inf, -np.inf, matrix).max(), matrix)
+    return problem._replace(matrix=matrix + 0.5 * _deviation(*_doubly_centred(allowed)) * distances)
 
 
 def _require_equal_classes(x_labels: np.ndarray, y_labels: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """Distances between point clouds, and the plans that attain them."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from rectified.ot.costs import flat_points, in_one_order, require_matrix_fits
 from rectified.ot.exact import blocks
 from rectified.ot.exact.centring import centre
 from rectified.ot.exact.entries import in_order
-from rectified.ot.exact.masses import whole_masses
+from rectified.ot.exact.ground import DEAREST
+from rectified.ot.exact.masses import true_shares, whole_masses
 from rectified.ot.exact.sieve import least_offers
-from rectified.ot.exact.solution import Solution, lowered
+from rectified.ot.exact.solution import lowered
 from rectified.ot.exact.transport import between_clouds
 from rectified.ot.gaussian import Gaussian, gaussian_wasserstein
 
@@ -79,8 +81,8 @@ def as_weights(weights: ArrayLike | None, n: int) -> np.ndarray:
 
 def require_order(p: float) -> None:
     """Refuse a `p` for which `W_p` is not a metric."""
-    if not 1 <= p < np.inf:
-        raise InputError(f"p must be finite and at least 1, not {p}")
+    if not 1 <= p <= 1e6:
+        raise InputError(f"p must be finite and at least 1, and at most a million, not {p}")
 
 
 def optimal_plan(
@@ -96,32 +98,40 @@ def optimal_plan(
     It is exact in float64, whatever the range of the costs, and has at most `n + m - 1` entries.
     """
     x, y = two_clouds(x, y)
-    a, b = _checked_weights(x_weights, len(x)), _checked_weights(y_weights, len(y))
-    found, unit = _solve(x, y, a, b, p)
-    (rows, columns, masses), x_kept, y_kept = found.plan, np.flatnonzero(a), np.flatnonzero(b)
-    f, g = np.empty(len(x)), np.empty(len(y))
-    f[x_kept], g[y_kept] = found.f, found.g
-    if len(y_kept) < len(y):
-        g[b == 0] = _reply(found.f, x[x_kept] / unit, y[b == 0] / unit, p)
-    if len(x_kept) < len(x):
-        f[a == 0] = _reply(g, y / unit, x[a == 0] / unit, p)
-    half = np.float64(unit) ** (
-        p / 2
-    )  # the whole power may be out of range where the costs are not
-    cost, f, g = found.cost_and_gap()[0] * half * half, f * half * half, g * half * half
-    return Plan(x_kept[rows], y_kept[columns], masses / masses.sum(), float(cost), f, g)
+    found, unit = _solve(x, y, p, x_weights, y_weights)
+    for potential, own, other, others in [(found.g, y, found.f, x), (found.f, x, found.g, y)]:
+        if (lacking := np.isnan(potential)).any():
+            known = ~np.isnan(other)
+            potential[lacking] = _reply(other[known], others[known] / unit, own[lacking] / unit, p)
+    with np.errstate(over="ignore"):
+        # In two steps, as the whole power may be out of range where the costs are not.
+        half = min(np.float64(unit) ** (p / 2), np.finfo(float).max)
+        cost, f, g = float(found.cost * half * half), found.f * half * half, found.g * half * half
+    return found._replace(cost=cost, f=f, g=g)
 
 
 def _solve(
-    x: np.ndarray, y: np.ndarray, a: np.ndarray, b: np.ndarray, p: float
-) -> tuple[Solution, float]:
-    """The solution for the points that have weight, and its unit of length."""
+    x: np.ndarray, y: np.ndarray, p: float, x_weights: ArrayLike | None, y_weights: ArrayLike | None
+) -> tuple[Plan, float]:
+    """The plan in a unit of length, and that unit. Points without weight get NaN as potentials."""
     require_order(p)
-    x, y = (z if weights.all() else z[weights > 0] for z, weights in [(x, a), (y, b)])
-    a, b = whole_masses(a[a > 0], b[b > 0])
-    if p == 2 and a.max() == b.max() == 1:
-        return blocks.solve(centre(x, y))
-    return between_clouds(x, y, a, b, p)
+    a, b = _checked_weights(x_weights, len(x)), _checked_weights(y_weights, len(y))
+    f, g, rows, columns = (
+        np.full(len(x), np.nan),
+        np.full(len(y), np.nan),
+        *map(np.flatnonzero, (a, b)),
+    )
+    x, y, a, b = x[rows], y[columns], a[rows], b[columns]
+    masses = whole_masses(a, b)
+    if p == 2 and max(map(np.max, masses)) == 1:
+        found, unit = blocks.solve(centre(x, y))
+    else:
+        found, unit = between_clouds(x, y, *masses, p)
+    f[rows], g[columns], plan = found.f, found.g, found.plan
+    mass = true_shares(plan, a, b)
+    return Plan(
+        rows[plan.rows], columns[plan.columns], mass, math.fsum(mass * found.costs), f, g
+    ), unit
 
 
 def _reply(potential: np.ndarray, x: np.ndarray, y: np.ndarray, p: float) -> np.ndarray:
@@ -141,10 +151,8 @@ def wasserstein(
     Two samples of one distribution are a positive distance apart, and far apart in high
     dimensions: compare a model's figure with theirs.
     """
-    x, y = two_clouds(x, y)
-    a, b = _checked_weights(x_weights, len(x)), _checked_weights(y_weights, len(y))
-    found, unit = _solve(x, y, a, b, p)
-    return found.cost_and_gap()[0] ** (1 / p) * unit
+    found, unit = _solve(*two_clouds(x, y), p, x_weights, y_weights)
+    return found.cost ** (1 / p) * unit
 
 
 def c_transform(potential: ArrayLike, x: ArrayLike, y: ArrayLike, p: float = 2) -> np.ndarray:
@@ -152,7 +160,11 @@ def c_transform(potential: ArrayLike, x: ArrayLike, y: ArrayLike, p: float = 2) 
     (x, y), potential = two_clouds(x, y), np.asarray(as_array(potential), np.float64)
     if potential.shape != (len(x),) or not (potential < np.inf).all() or potential.max() == -np.inf:
         raise InputError(f"the potential needs a finite value for each of {len(x)} points")
-    return least_offers(y, x, -potential, p)
+    if not 0 < p <= 1e6:
+        raise InputError(f"p must be positive and at most a million, not {p}")
+    if not (reply := least_offers(y, x, -potential, p)).max() < DEAREST / 2:
+        raise InputError(f"costs are limited to {DEAREST:g}: divide the points by their scale")
+    return reply
 
 
 def sliced_wasserstein(

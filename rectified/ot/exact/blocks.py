@@ -45,10 +45,8 @@ def _by_auction(points: Centred, tolerance: float, has_ties: bool) -> Standing |
     last = _COARSEST if has_ties else max(2.5e-3 / n, 1e-6, min(tolerance / 20, _COARSEST))
     opening = auction.opening_prices(matrix, n)
     columns, prices, epsilon = auction.solve(matrix, opening, points.largest, first, last)
-    plan, reach = (
-        Entries(np.arange(n), columns, np.ones(n, np.int64)),
-        (rounds.REACH * epsilon + 1e-5) * unit,
-    )
+    plan = Entries(np.arange(n), columns, np.ones(n, np.int64))
+    reach = (rounds.REACH * epsilon + 1e-5) * unit  # the auction's own costs are rounded
     scan = Sieve(points.ground, matrix, unit, points.floors)
     now = survey(scan, plan, unit * prices - points.terms[1], reach)
     crowded = np.count_nonzero(now.lists.stops - now.lists.starts[:-1] >= LENGTH)

@@ -7,8 +7,8 @@ import numpy as np
 # Mass that a row has placed with a column. A column's holdings form a heap by `key`, which is the
 # bid as it was when the holding took its place there.
 HOLDING = np.dtype(
-    [(name, np.int64) for name in ("key", "bid", "mass", "cost")]
-    + [(name, np.int32) for name in ("row", "column", "arc", "left", "right", "sibling")],
+    [(name, np.int64) for name in ("key", "bid", "mass")]
+    + [(name, np.int32) for name in ("row", "column", "arc", "cost", "left", "right", "sibling")],
     align=True,
 )
 

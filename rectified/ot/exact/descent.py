@@ -25,7 +25,8 @@ from rectified.ot.exact.simd import WIDTH, at_most, if_less, load, splat, store
 _SMALL = 16  # a box with no more points than this is read whole
 _ROWS_TOGETHER = 2048
 _ROUNDING = 1e-14
-_STACK = 256
+_STACK = 256  # deeper than any box
+_FEW = LENGTH // 3  # a list that is shorter is made again
 
 
 class Descent:
@@ -139,26 +140,18 @@ def _search(
         _descend(tree, packet, first, homes[first], guess, worst, lists, *scratch)
         logarithm, is_short, few = 0.0, False, _FEW if guess < reach else 1
         for lane, i in enumerate(rows):
-            count = lists.stops[i] - lists.starts[i]
-            logarithm += (
-                np.log(min(worst[lane] - lists.best[i], DEAREST) + 1 / DEAREST) if count else 0
-            )
-            lists.bounds[i], worst[lane] = worst[lane] if count >= few else -np.inf, -np.inf
+            count, last = lists.stops[i] - lists.starts[i], worst[lane]
+            if count:
+                logarithm += np.log(min(last - lists.best[i], DEAREST) + 1 / DEAREST)
+            lists.bounds[i], worst[lane] = last, -np.inf
             if count < few:
-                lists.stops[i], lists.best[i], worst[lane], is_short = (
-                    lists.starts[i],
-                    np.inf,
-                    np.inf,
-                    True,
-                )
+                lists.stops[i], lists.best[i], lists.bounds[i] = lists.starts[i], np.inf, -np.inf
+                worst[lane], is_short = np.inf, True
         if is_short:
             _descend(tree, packet, first, homes[first], reach, worst, lists, *scratch)
             for lane, i in enumerate(rows):
                 lists.bounds[i] = max(lists.bounds[i], worst[lane])
         guess = min((2.0 if is_short else 1.25) * np.exp(logarithm / len(rows)), reach)
-
-
-_FEW = LENGTH // 3
 
 
 @kernel
@@ -183,11 +176,9 @@ def _descend(
         if at_most(load(worst, 0), _least_offers(packet, p, bounds, box)) == (1 << WIDTH) - 1:
             continue
         if stops[box] - starts[box] > _SMALL:
-            is_right = home >= stops[uintp(halves[box])]
-            stack[uintp(height)], stack[uintp(height + 1)] = (
-                halves[box] + 1 - is_right,
-                halves[box] + is_right,
-            )
+            left = halves[box]
+            is_right = home >= stops[uintp(left)]  # good offers come first if the home's half does
+            stack[uintp(height)], stack[uintp(height + 1)] = left + 1 - is_right, left + is_right
             height += 2
             continue
         for j in range(uintp(starts[box]), uintp(stops[box])):

@@ -53,10 +53,9 @@ def _start(x: Cloud, y: Cloud, p: float, finest: int) -> tuple[Scan, Standing]:
         plan = coarse.plan.renamed(x_pools.boxes.order, y_pools.boxes.order)
         plan = shared_out(plan, x.masses, y.masses)
         # Each column gets the highest price at which some pool of rows still wants it.
-        pools = x.boxes.leaf_starts.searchsorted(np.arange(len(x.points)), "right") - 1
-        back = plan.transposed().renamed(
-            np.arange(len(y.points)), np.argsort(x_pools.boxes.order)[pools]
-        )
+        leaves = x.boxes.leaf_starts.searchsorted(np.arange(len(x.points)), "right") - 1
+        pools = np.argsort(x_pools.boxes.order)[leaves]
+        back = Entries(pools[plan.rows], plan.columns, plan.masses).transposed()
         prices = -_scan(y, x_pools, p, back)(-coarse.lists.best, back, 0.0).best
     scan = _scan(x, y, p, plan)
     return scan, survey(scan, plan, prices)

@@ -18,7 +18,7 @@ from rectified.ot.exact.repricing import reprice
 from rectified.ot.exact.shortlists import Shortlists
 from rectified.ot.exact.standing import Standing
 
-_DEAREST = float(1 << 50)  # units, so that sums do not overflow
+_DEAREST = float(1 << 30)  # units. Arcs in 32 bits halve what a large market reads from memory
 _LEAD = 8  # ticks. A greater lead would shut others out of a column that the row cannot fill
 _BID_ARCS = 8  # a bid takes as long as reading this many more arcs
 _PATIENCE = 2  # bids for each row before all prices are raised
@@ -64,7 +64,7 @@ def _open(
     lists, (rows, columns, masses) = Shortlists(*fields), plan
     n, m, most = len(lists.best), len(prices), len(lists.columns) + len(rows) + 1
     starts, column_starts = np.zeros(n + 1, np.int64), np.zeros(m + 2, np.int64)
-    by_row, by_column = np.empty((most, 2), np.int64), np.empty((most, 2), np.int64)
+    by_row, by_column = np.empty((most, 2), np.int32), np.empty((most, 2), np.int32)
     listed_by, planned = np.full(m, -1, np.int64), np.empty(len(rows), np.int64)
     count = entry = 0
     for i in range(n):

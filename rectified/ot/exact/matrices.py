@@ -17,12 +17,12 @@ from rectified.ot.exact.standing import Standing, survey
 
 _LARGEST = 1e180  # of the allowed costs, so that all together stay below a forbidden one
 _CAP = 1e9  # in the unit of the float32 matrix
-_SAMPLED_ROWS = 16
+_SAMPLED = 16  # rows or columns
 _MERGED = 0.75  # equal rows and columns are merged if that leaves less of the matrix than this
 _IMPOSSIBLE = "no assignment exists: every one takes a pair whose cost is inf"
 
 
-def solve(matrix: np.ndarray, largest: float, tolerance: float) -> Solution:
+def solve(matrix: np.ndarray, largest: float) -> Solution:
     """Give each row of a matrix that is no taller than wide its own column. `inf` forbids a pair.
 
     Spare columns go, at no cost, to one more row at the end, which is part of the solution.
@@ -35,10 +35,10 @@ def solve(matrix: np.ndarray, largest: float, tolerance: float) -> Solution:
         rows, columns, distinct = merged
         if n < m:
             rows = Repeats(np.append(rows.kinds, len(distinct)), np.append(rows.firsts, n))
-        plan, f, g = _solve(distinct, rows.totals(a), columns.totals(b), largest, tolerance)
+        plan, f, g = _solve(distinct, rows.totals(a), columns.totals(b), largest)
         plan, f, g = unmerged(plan, rows, columns, a, b), f[rows.kinds], g[columns.kinds]
     else:
-        plan, f, g = _solve(matrix, a, b, largest, tolerance)
+        plan, f, g = _solve(matrix, a, b, largest)
     costs = np.zeros(m)
     costs[:n] = matrix[plan.rows[:n], plan.columns[:n]]
     return Solution(plan, costs, f, g)
@@ -48,11 +48,8 @@ def _merged(matrix: np.ndarray) -> tuple[Repeats, Repeats, np.ndarray] | None:
     """The kinds of rows and of columns, and the matrix between them, if many repeat."""
     n, m = matrix.shape
     # Rows that differ in a few of the columns need not be compared in the rest.
-    few_rows, few_columns = matrix[:: -(-n // 16)].T, matrix[:, :: -(-m // 16)]
-    if (
-        len(Repeats.among(few_columns).firsts) * len(Repeats.among(few_rows).firsts)
-        > _MERGED * n * m
-    ):
+    few = matrix[:, :: -(-m // _SAMPLED)], matrix[:: -(-n // _SAMPLED)].T
+    if math.prod(len(Repeats.among(part).firsts) for part in few) > _MERGED * n * m:
         return None
     rows = Repeats.among(matrix)
     columns = Repeats.among((distinct := matrix[rows.firsts]).T)
@@ -62,7 +59,7 @@ def _merged(matrix: np.ndarray) -> tuple[Repeats, Repeats, np.ndarray] | None:
 
 
 def _solve(
-    matrix: np.ndarray, a: np.ndarray, b: np.ndarray, largest: float, tolerance: float
+    matrix: np.ndarray, a: np.ndarray, b: np.ndarray, largest: float
 ) -> tuple[Entries, np.ndarray, np.ndarray]:
     (n, m), least = matrix.shape, np.zeros((2, max(len(a), len(b))))
     least[0, :n] = matrix.min(axis=1)
@@ -74,32 +71,30 @@ def _solve(
         _find_column_minima(matrix, scale, least)
     if least.max() == np.inf:
         raise InputError(_IMPOSSIBLE)
-    found = _solve_reduced(Ground.of_matrix(matrix, scale, least), a, b, tolerance)
+    found = _solve_reduced(Ground.of_matrix(matrix, scale, least), a, b)
     if found.costs.max() >= DEAREST:
         raise InputError(_IMPOSSIBLE)
     f, g = at_most(least[0, : len(a)], found.lists.best), at_most(least[1, :m], -found.prices)
     return found.plan, f / scale, g / scale
 
 
-def _solve_reduced(ground: Ground, a: np.ndarray, b: np.ndarray, tolerance: float) -> Standing:
+def _solve_reduced(ground: Ground, a: np.ndarray, b: np.ndarray) -> Standing:
     n, m, unit = len(a), len(b), _unit(ground)
     rough = np.zeros((n, padded(m)), np.float32)
     _reduce(ground.matrix, ground.scale, ground.centres, unit, rough)
     scan = Sieve(ground, rough, unit * (1 - 2.0**-22), (np.zeros(n), np.zeros(m)))
     if a.max() > 1 or b.max() > 1:
         return rounds.solve(scan, survey(scan, in_order(a, b), np.zeros(m)))
-    last = max(0.1 / n, 1e-5, tolerance)
+    last = max(0.1 / n, 1e-5)
     columns, prices, epsilon = auction.solve(rough, np.zeros(n), float(rough.max()), 0.5, last)
-    reach = rounds.REACH * unit * epsilon
-    return rounds.finish(
-        scan, survey(scan, Entries(np.arange(n), columns, a), unit * prices, reach), reach
-    )
+    plan, reach = Entries(np.arange(n), columns, a), rounds.REACH * unit * epsilon
+    return rounds.finish(scan, survey(scan, plan, unit * prices, reach), reach)
 
 
 def _unit(ground: Ground) -> float:
     """The spread among a row's best options, so that huge penalties do not set it."""
     (n, m), least = ground.matrix.shape, ground.centres
-    rows = slice(0, n, -(-n // _SAMPLED_ROWS))
+    rows = slice(0, n, -(-n // _SAMPLED))
     options = ground.matrix[rows] * np.float64(ground.scale) - least[0, rows, None] - least[1, :m]
     options.sort()
     for width in (max(8, m // 16), m):

@@ -62,7 +62,7 @@ def _reach(
         return linked, far
     frontier.distances[uintp(node)] = distance
     if distance >= now + _NEAR:
-        heap.rise(frontier.far, 0, far, distance, node)
+        heap.rise(frontier.far, far, distance, node)
         return linked, far + 1
     ring, link = uintp(distance & _NEAR - 1), uintp(linked)
     frontier.links[link, 0], frontier.links[link, 1] = node, frontier.heads[ring]
@@ -86,7 +86,7 @@ def _search(arcs: Arcs, books: Books, firsts: np.ndarray, frontier: _Frontier) -
             frontier.heads[uintp(now & _NEAR - 1)] = frontier.links[uintp(link), 1]
         elif far and (unlinked == linked or frontier.far[0, 0] == now):
             now, node = frontier.far[0, 0], frontier.far[0, 1]
-            heap.pop(frontier.far, 0, far)
+            heap.pop(frontier.far, far)
             far -= 1
         else:
             now += 1

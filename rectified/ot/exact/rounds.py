@@ -113,11 +113,8 @@ def finish(scan: Scan, now: Standing, reach: float, enough: float = 0) -> Standi
         if now.is_optimal or (enough and now.plan.masses @ now.slack < enough):
             return now
         report(f"simplex method, round {number + 1}")
-        known = (
-            with_detours(scan.ground, now, number).joined(known, len(now.prices))
-            if known
-            else now.lists
-        )
+        lists = with_detours(scan.ground, now, number) if number else now.lists
+        known = lists.joined(known, len(now.prices)) if known else lists
         plan, prices = simplex.optimise(known, now.plan, now.costs, now.prices, reach, now.noise)
         lists, is_complete = now.lists.repriced(now.prices, prices)
         if not is_complete or (now := Standing.of(scan.ground, plan, prices, lists)).is_swollen:

@@ -128,11 +128,11 @@ def consider(
     lists.columns[slot], lists.costs[slot] = j, cost
     lists.best[row], lists.stops[row] = min(lists.best[row], offer), min(stop + 1, end)
     if stop == end:
-        heap.sink(ranking, 0, end - start, -offer, ranking[0, 1])
+        heap.sink(ranking, end - start, -offer, ranking[0, 1])
     else:
         ranking[uintp(stop - start), 0], ranking[uintp(stop - start), 1] = -offer, stop
         if stop + 1 < end:
             return lists.best[row] + reach
         for k in range(1, end - start):
-            heap.rise(ranking, 0, k, ranking[k, 0], ranking[k, 1])
+            heap.rise(ranking, k, ranking[k, 0], ranking[k, 1])
     return min(lists.best[row] + reach, -ranking[0, 0])

@@ -37,9 +37,8 @@ class _Product:
         self._u, self._columns, self._finish = u, np.ascontiguousarray(v.T), finish
         self._kept: dict[int, np.ndarray] = {}
         size = len(u) * len(v)
-        self._keeps = size <= _KEPT_ENTRIES and (
-            u.shape[1] >= _KEPT_DIMENSIONS or size <= 8 * _TILE_ENTRIES
-        )
+        is_worth_it = u.shape[1] >= _KEPT_DIMENSIONS or size <= 8 * _TILE_ENTRIES
+        self._keeps = is_worth_it and size <= _KEPT_ENTRIES
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         if (tile := self._kept.get(rows.start)) is None:
@@ -84,16 +83,8 @@ class Sieve:
         """Each row's best columns, as far as their offers are within `reach` of the best."""
         lists, (n, m) = Shortlists.empty(plan.rows), map(len, self._floors)
         rough = _rough_prices(prices, self._floors[1], self._unit, padded(m))
-        shared = (
-            (*self.ground,),
-            self._unit,
-            self._floors[0],
-            prices,
-            rough,
-            plan.homes,
-            reach,
-            (*lists,),
-        )
+        costs = (*self.ground,), self._unit, self._floors[0]
+        shared = *costs, prices, rough, plan.homes, reach, (*lists,)
         if isinstance(self._matrix, np.ndarray):
             _sift(self._matrix, 0, *shared)
             return lists
@@ -205,8 +196,7 @@ def _sift_rows(
         ceiling += 2.0**-22 * abs(ceiling)
         while True:
             lists.stops[i], lists.best[i] = lists.starts[i], np.inf
-            worst, limit = np.inf, ceiling
-            count = 0
+            worst, limit, count = np.inf, ceiling, 0
             for step in range(first, first + width, WIDTH):
                 at = step if step < width else step - width
                 passed = at_most(load(tile, row * width + at) + load(rough, at), limit)
@@ -221,16 +211,12 @@ def _sift_rows(
                     offer = exact + prices[uintp(j)]
                     if offer < worst:
                         worst = consider(lists, i, ranking, j, exact, offer, reach)
-                        limit = (
-                            min(ceiling, _rough(worst, floors[i], unit))
-                            if worst < np.inf
-                            else limit
-                        )
-            # Rounding may have hidden the best column.
+                        if worst < np.inf:
+                            limit = min(ceiling, _rough(worst, floors[i], unit))
             hidden = unit * (ceiling - 2.0**-22 * abs(ceiling)) if ceiling < np.inf else np.inf
-            lists.bounds[i] = min(
-                worst, hidden + floors[i] - 1e-15 * (abs(hidden) + abs(floors[i]))
-            )
+            hidden += floors[i] - 1e-15 * (abs(hidden) + abs(floors[i])) if hidden < np.inf else 0
+            lists.bounds[i] = min(worst, hidden)
+            # Otherwise rounding may have hidden the best column.
             if lists.bounds[i] >= lists.best[i] or ceiling >= _rough(worst, floors[i], unit):
                 break
             ceiling = _rough(worst, floors[i], unit)

@@ -16,7 +16,7 @@ from rectified.ot.exact.compiling import compiled, inlined, kernel
 from rectified.ot.exact.entries import Entries
 from rectified.ot.exact.shortlists import Shortlists
 
-ROUNDING = 2.0**-47  # of potentials: a smaller gain is none
+NOISE = 2.0**-47  # of potentials: a smaller gain is none
 _PATIENCE = 20  # pivots for each node
 _ENDLESS = 1 << 62
 _WORK = 1 << 26  # nodes and arcs to visit before Python gets to see a signal
@@ -55,7 +55,7 @@ def optimise(
             if (
                 pivots := pivots + count
             ) >= patience:  # rounding adds up, and may be all that moves
-                pivots, noise = 0, 8 * noise or ROUNDING * arcs[2].max()
+                pivots, noise = 0, 8 * noise or NOISE * arcs[2].max()
     *entries, prices = _harvest(tree, n)
     return Entries(*entries), prices
 
@@ -81,7 +81,7 @@ def _candidates(
 @inlined
 def is_gain(gain: float, offer: float, price: float, noise: float) -> bool:
     """Whether `gain` is more than the rounding of these potentials, and of others."""
-    return gain > noise and gain > ROUNDING * (abs(offer) + abs(price))
+    return gain > noise and gain > NOISE * (abs(offer) + abs(price))
 
 
 @compiled

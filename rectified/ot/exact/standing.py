@@ -11,7 +11,7 @@ from rectified.ot.exact.entries import Entries
 from rectified.ot.exact.ground import Ground, cost
 from rectified.ot.exact.line import summed_from
 from rectified.ot.exact.shortlists import Shortlists
-from rectified.ot.exact.simplex import ROUNDING, is_gain
+from rectified.ot.exact.simplex import NOISE, is_gain
 
 _SWOLLEN = 1000  # prices of this many mean costs round away digits that count
 _MARGIN = 4  # over what the simplex method takes for rounding
@@ -93,7 +93,7 @@ def _judge(
     fields: tuple[Any, ...],
 ) -> tuple[np.ndarray, np.ndarray, float, bool, bool]:
     lists, costs, slack = Shortlists(*fields), np.empty(len(rows)), np.empty(len(rows))
-    noise, is_optimal, excess = ROUNDING * _typical(prices), True, 0.0
+    noise, is_optimal, excess = NOISE * _typical(prices), True, 0.0
     for k in range(len(rows)):
         i, j = rows[k], columns[k]
         slots, own = range(uintp(lists.starts[i]), uintp(lists.stops[i])), -1.0
@@ -101,7 +101,7 @@ def _judge(
             own = lists.costs[slot] if lists.columns[slot] == j else own
         costs[k] = own = own if own >= 0 else cost(ground, i, j)
         offer, excess = own + prices[j], excess + abs(prices[j]) - _SWOLLEN * own
-        slack[k], rounding = max(offer - lists.best[i], 0.0), noise + ROUNDING * own
+        slack[k], rounding = max(offer - lists.best[i], 0.0), noise + NOISE * own
         if is_optimal and slack[k] > _MARGIN * rounding:
             for slot in slots:
                 price = prices[lists.columns[slot]]

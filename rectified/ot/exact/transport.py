@@ -23,6 +23,7 @@ MAX_POINTS = 1 << 18
 MAX_TREE_POINTS = 1 << 21
 
 _UNDERFLOW = 1e-250
+_FARTHEST = 1e150  # units, whose square is still finite
 
 
 def between_clouds(
@@ -36,10 +37,15 @@ def between_clouds(
     x, y = x[x_repeats.firsts].astype(float), y[y_repeats.firsts].astype(float)
     _require_solvable(len(x), len(y), x.shape[1])
     masses = x_repeats.totals(a), y_repeats.totals(b)
-    length = max(abs(x - x[0]).max(), abs(y - x[0]).max()) * 2 * math.sqrt(x.shape[1])
+    farthest = float(max(abs(x).max(), abs(y).max()))
+    length = float(max(abs(x - x[0]).max(), abs(y - x[0]).max())) or farthest or 1.0
+    length = min(length * 2 * math.sqrt(x.shape[1]), 1e308)
     with progress.shown(len(x) + len(y)):
         while True:
-            unit = 2.0 ** math.frexp(length)[1] if p <= 100 else length or 1.0  # rounds nothing
+            # A power of two rounds nothing, but may leave the longest move at a half.
+            unit = 2.0 ** min(math.frexp(length)[1], 1023) if p <= 800 else length
+            if not farthest / _FARTHEST < unit < np.inf:
+                raise InputError("float64 cannot hold these points together with their distances")
             found = _between_distinct(x / unit, y / unit, *masses, p)
             if found.costs.max() > _UNDERFLOW:
                 break
