@@ -35,7 +35,7 @@ def solve(points: Centred, tolerance: float = 0) -> tuple[Solution, float]:
 
 def _most_points(d: int) -> int:
     """Beyond this the levels are faster, or the matrix would take more than a gigabyte."""
-    return 4096 if d <= 4 else 8192 if d <= 64 else 16_384
+    return 2048 if d <= 4 else 8192 if d <= 64 else 16_384
 
 
 def _by_auction(points: Centred, tolerance: float, has_ties: bool) -> Standing | None:
