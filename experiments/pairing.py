@@ -68,7 +68,7 @@ def exact(data: Clouds) -> Rows:
     yield ["n", "d", "data", "ours, ms", "fastest peer", "ms", "ratio", "solve alone", "gap / cost"]
     for d, kind in [*product(DIMENSIONS, KINDS), *REAL]:
         peers = PEERS
-        for n, seeds, kept in [(256, 5, 5), (1024, 2, 1), (4096, 1, 1)]:
+        for n, seeds, kept in [(256, 3, 3), (1024, 1, 1)]:
             blocks = [data(kind, n, d, seed) for seed in range(seeds)]
             found = rf.assign(*blocks[0])
             ours = sum(best_seconds(partial(rf.assign, *block), 0.05) for block in blocks)

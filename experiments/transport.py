@@ -20,6 +20,8 @@ import rectified as rf
 
 Rows = Iterator[list[Any]]
 
+_LARGEST = [(3, 1, False), (5, 2, True), (50, 1, True)]
+
 
 def _timed(function: Any, *arguments: Any) -> tuple[float, Any]:
     began, result = time.perf_counter(), function(*arguments)
@@ -33,15 +35,15 @@ def weighted(real: Path) -> Rows:
     for d, p, has_weights in product((3, 5, 50), (1, 2), (False, True)):
         peers = [peer for peer in PEERS if peer.solver.startswith("POT")]
         peers = [peer for peer in peers if p == 2 or peer.preparation != "centred"]
-        # The largest size takes POT half a minute, so each `d` and `p` gets one of the two kinds.
-        for n, kept in [(1000, 2), (3000, 1), (10_000, 1)][: 2 + (has_weights == (d + p) % 2)]:
+        # The largest size takes POT half a minute, so it gets one row for each `d`.
+        for n in (1000, 3000, 10_000)[: 2 + ((d, p, has_weights) in _LARGEST)]:
             x, y = cells(real, n, n * 2 // 3 + 1, d)
             generator = np.random.default_rng(n)
             a, b = (generator.lognormal(size=len(z)) ** has_weights for z in (x, y))
             solve = partial(rf.optimal_plan, x, y, p=p, x_weights=a, y_weights=b)
             cost, ours = solve().cost, best_seconds(solve, 0.2)
             theirs = {peer: _timed(peer, x, y, p, a, b) for peer in peers}
-            peers = sorted(peers, key=lambda peer: theirs[peer][0])[:kept]
+            peers = sorted(peers, key=lambda peer: theirs[peer][0])[:1]
             seconds, plan = theirs[peers[0]]
             difference = f"{abs(np.vdot(plan, cdist(x, y) ** p) / cost - 1):.0e}"
             times = [1e3 * ours, str(peers[0]), 1e3 * seconds, seconds / ours]
@@ -61,7 +63,7 @@ def discrete(real: Path) -> Rows:
     }
     for name, make in makers.items():
         peers = [peer for peer in PEERS if peer.solver in ("POT", "POT warm", "SciPy")]
-        for n in (256, 1024, 4096):
+        for n in (256, 1024):
             x, y = (z.astype(float) for z in make(n))
             theirs = {peer: best_seconds(partial(peer, x, y), 0.02) for peer in peers}
             peers = sorted(peers, key=theirs.__getitem__)[: 4 if n < 1000 else 1]

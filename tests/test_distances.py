@@ -1,4 +1,3 @@
-import signal
 from unittest.mock import patch
 
 import numpy as np
@@ -163,14 +162,14 @@ def test_c_transform_between_far_clusters(rng, p):
     np.testing.assert_allclose(rf.c_transform(potential, x, y, p), expected, atol=1e-12)
 
 
-def test_a_long_solve_shows_progress_and_yields_to_ctrl_c(rng, monkeypatch, capsys):
+def test_a_long_solve_shows_progress_and_yields_to_ctrl_c(rng, monkeypatch, capsys, ctrl_c):
     monkeypatch.setenv("FORCE_COLOR", "1")
     steps = []
 
     def report(step):
         progress.report(step)
         if steps.append(step) or len(steps) == 4:
-            signal.raise_signal(signal.SIGINT)
+            ctrl_c()
 
     monkeypatch.setattr(rounds, "report", report)
     with pytest.raises(KeyboardInterrupt):

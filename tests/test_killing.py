@@ -28,12 +28,12 @@ def test_sigterm_saves_first(tmp_path):
     assert (tmp_path / "progress" / "0" / str(100 * metrics.read_text().count("\n"))).is_dir()
 
 
-def test_a_second_signal_stops_at_once(tmp_path):
+def test_a_second_signal_stops_at_once(tmp_path, ctrl_c):
     survived = []
 
     def interrupt(record):
         for number in (1, 2):
-            signal.raise_signal(signal.SIGINT)
+            ctrl_c()
             survived.append(number)
 
     with pytest.raises(KeyboardInterrupt):

@@ -1,4 +1,3 @@
-import json
 from html.parser import HTMLParser
 
 import numpy as np
@@ -63,13 +62,11 @@ def test_animation_has_a_frame_for_each_time(rng, ax, tmp_path):
 
 def test_report_is_self_contained_and_keeps_text_as_text(rng, tmp_path):
     runs, model = [tmp_path / "<script>$^$", tmp_path / "b"], rf.MLP((2, 2), width=8, depth=1)
-    for seed, run in enumerate(runs):
-        rf.reflow(
-            None, rng.normal(size=(200, 2, 2)), model=model, steps=20, rounds=0, seed=seed, out=run
-        )
-    manifest = json.loads((runs[1] / "run.json").read_text())
-    manifest["settings"]["note"] = "<iframe src=x>"
-    (runs[1] / "run.json").write_text(json.dumps(manifest))
+    costs = [None, rf.Cost(features=lambda x, note="<iframe src=x>": x)]
+    for seed, (run, cost) in enumerate(zip(runs, costs, strict=True)):
+        target = rng.normal(size=(200, 2, 2))
+        rf.reflow(None, target, model=model, steps=20, rounds=0, seed=seed, cost=cost, out=run)
+    assert "<iframe src=x>" in (runs[1] / "run.json").read_text()
     assert main(["report", *map(str, runs)]) == 0
     page = Page((runs[0] / "report.html").read_text("utf-8"))
     assert not page.tags & {"script", "iframe", "link"}
