@@ -62,8 +62,8 @@ def test_animation_has_a_frame_for_each_time(rng, ax, tmp_path):
 
 def test_report_is_self_contained_and_keeps_text_as_text(rng, tmp_path):
     runs, model = [tmp_path / "<script>$^$", tmp_path / "b"], rf.MLP((2, 2), width=8, depth=1)
-    costs = [None, rf.Cost(features=lambda x: x)]
-    costs[1].features.__qualname__ = "<iframe src=x>"
+    features = type("<iframe src=x>", (), {"__call__": lambda _, x: x})()
+    costs = [None, rf.Cost(features=features)]
     for seed, (run, cost) in enumerate(zip(runs, costs, strict=True)):
         target = rng.normal(size=(200, 2, 2))
         rf.reflow(None, target, model=model, steps=20, rounds=0, seed=seed, cost=cost, out=run)
