@@ -72,7 +72,7 @@ class Top:
             return self._without_names()
         k = found[0] + 1
         counts = k < len(self.cells) and (self.values[k] == range(len(self.usual))).all()
-        is_odd = counts and self.fractional.all() and self.cells[k].tolist() == ["0"]
+        is_odd = counts and [*self.cells[k]] == ["0"] and np.modf(self.values[k + 1 :])[0].all()
         if is_odd or (counts and self.places[k] > self.places[k - 1] + 1):  # as below a title
             warn(f"{','.join(self.cells[k])} is read as data, not as a header", stacklevel=2)
         return [*self.cells[k - 1]], k
